@@ -1,0 +1,22 @@
+"""YOLOv8 with aleatoric and epistemic uncertainty for every box's position and class."""
+
+from yolov8_uq.errors import InputError
+from yolov8_uq.model.checkpoint import load_model, save_model
+from yolov8_uq.structures import Detections
+from yolov8_uq.uncertainty.clustering import cluster_boxes
+from yolov8_uq.uncertainty.fusion import FusionConfig
+from yolov8_uq.uncertainty.predictor import Predictor
+from yolov8_uq.uncertainty.samplers import Ensemble, MCDropout
+
+__version__ = "0.1.0"
+__all__ = [
+    "Detections",
+    "Ensemble",
+    "FusionConfig",
+    "InputError",
+    "MCDropout",
+    "Predictor",
+    "cluster_boxes",
+    "load_model",
+    "save_model",
+]

@@ -1,0 +1,1 @@
+"""Images and annotations: reading, augmenting, corrupting and generating them."""

@@ -1,0 +1,67 @@
+"""The 19 corruptions of Michaelis et al. 2019, repeatable for each image."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from yolov8_uq.data.images import Pixels
+from yolov8_uq.errors import require
+from yolov8_uq.seeding import derive_seed
+
+BENCHMARK = (
+    *("gaussian_noise", "shot_noise", "impulse_noise"),
+    *("defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),
+    *("snow", "frost", "fog", "brightness"),
+    *("contrast", "elastic_transform", "pixelate", "jpeg_compression"),
+)
+CORRUPTIONS = (*BENCHMARK, "speckle_noise", "gaussian_blur", "spatter", "saturate")
+GROUPS = {
+    "thesis": ("brightness", "gaussian_noise", "motion_blur", "pixelate"),
+    "benchmark": BENCHMARK,
+    "all": CORRUPTIONS,
+}
+SEVERITIES = (1, 2, 3, 4, 5)
+_OWN_GENERATOR = ("impulse_noise", "glass_blur")  # which NumPy's global seed does not reach
+_MIN_SIDE = 32
+
+
+class Condition(NamedTuple):
+    corruption: str
+    severity: int
+
+
+CLEAN = Condition("clean", 0)
+
+
+def conditions(corruptions: tuple[str, ...], severities: tuple[int, ...]) -> list[Condition]:
+    """Clean images, then each corruption or group of them at each severity. Severity 0 is clean."""
+    names = [name for entry in corruptions for name in GROUPS.get(entry, (entry,))]
+    for name in names:
+        require(
+            name in (*CORRUPTIONS, "clean"),
+            f"unknown corruption {name!r}; choose from {', '.join([*GROUPS, *CORRUPTIONS])}",
+        )
+    require(set(severities) <= {0, *SEVERITIES}, f"severities must lie from 1 to 5: {severities}")
+    grid = [Condition(n, s) for n in names for s in sorted(severities) if s and n != "clean"]
+    return [CLEAN, *dict.fromkeys(grid)]
+
+
+def corrupt(pixels: Pixels, condition: Condition, image_id: str) -> Pixels:
+    """Corrupt an image at its original size. The same arguments always give the same pixels."""
+    if condition == CLEAN:
+        return pixels
+    import imagecorruptions
+
+    height, width, _ = pixels.shape
+    padding = [(0, max(0, _MIN_SIDE - height)), (0, max(0, _MIN_SIDE - width)), (0, 0)]
+    seed = derive_seed(image_id, *condition) % 2**32
+    own_seed = {"seed": seed} if condition.corruption in _OWN_GENERATOR else {}
+    state = np.random.get_state()  # noqa: NPY002 - the library draws from the global generator
+    np.random.seed(seed)  # noqa: NPY002
+    try:
+        corrupted: Pixels = imagecorruptions.corrupt(
+            np.pad(pixels, padding, "edge"), condition.severity, condition.corruption, **own_seed
+        )
+    finally:
+        np.random.set_state(state)  # noqa: NPY002
+    return corrupted[:height, :width]

@@ -1,0 +1,140 @@
+"""Training batches, each a pure function of the seed and the step.
+
+Nothing is carried from one batch to the next, so neither the number of workers or ranks nor
+resuming changes what the network sees.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from yolov8_uq.data.augment import AugmentConfig, Example, augment
+from yolov8_uq.data.dataset import Dataset
+from yolov8_uq.data.letterbox import Letterbox
+from yolov8_uq.errors import InputError
+from yolov8_uq.hardware import available_cores
+from yolov8_uq.seeding import derive_seed
+from yolov8_uq.structures import Targets
+
+# A mosaic's other three images come from this many neighbours in the epoch's shuffled order.
+# A batch therefore decodes each image once instead of four times, and needs no cache.
+MOSAIC_POOL = 16
+
+
+class Batch(NamedTuple):
+    pixels: Tensor  # [B, H, W, 3] uint8
+    targets: Targets
+
+
+@dataclass(frozen=True)
+class TrainingBatches:
+    """Maps (step, shard) to one of the `shards` equal parts of that step's batch."""
+
+    dataset: Dataset
+    config: AugmentConfig
+    image_size: int
+    batch_size: int
+    epochs: int
+    seed: int
+    shards: int = 1
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-len(self.dataset) // self.batch_size)
+
+    def __getitem__(self, key: tuple[int, int]) -> Batch:
+        step, shard = key
+        epoch, step = divmod(step, self.steps_per_epoch)
+        order = _order(len(self.dataset), self.steps_per_epoch * self.batch_size, self.seed, epoch)
+        count = self.batch_size // self.shards
+        start = step * self.batch_size + shard * count
+        mosaic = self.config.mosaic * (epoch < self.epochs - self.config.mosaic_off_epochs)
+
+        load = cache(self._load)
+        examples = []
+        for position in range(start, start + count):
+            rng = np.random.default_rng(derive_seed(self.seed, "augment", epoch, position))
+            chosen = [order[position]]
+            if rng.random() < mosaic:
+                pool = order[position - position % MOSAIC_POOL :][:MOSAIC_POOL]
+                chosen = list(rng.permutation([*chosen, *rng.choice(pool, 3)]))
+            examples.append(augment([load(i) for i in chosen], self.image_size, self.config, rng))
+        return _collate(examples)
+
+    def _load(self, index: int) -> Example:
+        """An image with its longer side at the training size, and its boxes clipped to it."""
+        fit = Letterbox.fit(self.dataset.size(index), self.image_size)
+        objects = self.dataset.objects(index)
+        single = ~objects.crowd.numpy()
+        boxes = (objects.boxes.numpy()[single] * (fit.gain * 2)).clip(0, fit.resized * 2)
+        return Example(fit.resize(self.dataset.image(index)), boxes, objects.labels.numpy()[single])
+
+
+def default_workers(device: torch.device) -> int:
+    """None on a CPU, whose cores the network needs; else all cores but the one that feeds the GPU."""
+    return 0 if device.type == "cpu" else min(available_cores() - 1, 16)
+
+
+def in_workers(
+    source: Any, keys: Iterable[Any], workers: int, pin_memory: bool = False
+) -> Iterator[Any]:
+    """Yield `source[key]` for each key in order, computed ahead in `workers` processes."""
+    loader = DataLoader(
+        _Guarded(source),
+        batch_size=None,
+        sampler=keys,
+        num_workers=workers,
+        collate_fn=_unchanged,
+        pin_memory=pin_memory,
+        worker_init_fn=_one_thread,
+        generator=torch.Generator(),  # or starting it would advance the global stream
+    )
+    for item in loader:
+        if isinstance(item, InputError):
+            raise item
+        yield item
+
+
+class _Guarded(torch.utils.data.Dataset[Any]):
+    """Returns an `InputError` as a value, since torch would bury its message in a traceback."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+
+    def __getitem__(self, key: Any) -> Any:
+        try:
+            return self.source[key]
+        except InputError as error:
+            return error
+
+
+@lru_cache(maxsize=2)
+def _order(images: int, length: int, seed: int, epoch: int) -> np.ndarray:
+    """The epoch's shuffled images. The first few come again at the end, to fill the last batch."""
+    rng = np.random.default_rng(derive_seed(seed, "order", epoch))
+    return np.resize(rng.permutation(images), length)
+
+
+def _collate(examples: Sequence[Example]) -> Batch:
+    pixels, boxes, labels = zip(*examples, strict=True)
+    targets = Targets(
+        image=torch.from_numpy(np.repeat(np.arange(len(examples)), [len(b) for b in boxes])),
+        boxes=torch.from_numpy(np.concatenate(boxes, dtype=np.float32)),
+        labels=torch.from_numpy(np.concatenate(labels)),
+    )
+    return Batch(torch.from_numpy(np.stack(pixels)), targets)
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def _one_thread(_: int) -> None:
+    cv2.setNumThreads(0)

@@ -1,0 +1,93 @@
+"""Where the work runs: the device, its precision, and the other processes under torchrun."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from yolov8_uq.errors import require
+
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
+T = TypeVar("T")
+
+
+def resolve_device(name: str | torch.device = "auto") -> torch.device:
+    """Turn "auto", "cpu", "cuda" or "cuda:N" into a device; torchrun picks a bare "cuda"'s GPU."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = str(name).partition(":")
+    known = name in ("cpu", "cuda") or (kind in ("cpu", "cuda") and (index or "0").isdigit())
+    require(known, f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    if kind == "cpu":
+        return torch.device("cpu")
+    gpu, gpus = int(index or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    require(gpu < gpus, f"device cuda:{gpu} was asked for, but torch sees {gpus} GPUs")
+    return torch.device("cuda", gpu)
+
+
+def resolve_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    """The network's number type; "auto" is the fastest that the hardware has natively."""
+    if precision != "auto":
+        dtype: torch.dtype = getattr(torch, precision)
+        return dtype
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float16
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def available_cores() -> int:
+    """The cores that this process may use, shared fairly among the ranks on this machine."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+@dataclass(frozen=True)
+class World:
+    """This process among its peers. Alone, every collective is the identity."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def mean(self, value: Tensor) -> Tensor:
+        """The mean of `value` over all ranks."""
+        if self.size == 1:
+            return value
+        value = value / self.size
+        dist.all_reduce(value)
+        return value
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, in rank order, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def barrier(self) -> None:
+        self.gather(None)
+
+
+@contextmanager
+def join_world(device_name: str = "auto") -> Iterator[World]:
+    """Join the processes that torchrun started, if it did."""
+    device = resolve_device(device_name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield World(device)
+        return
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    # No `finally`: a failing rank must exit at once, so that torchrun stops the others.
+    yield World(device, dist.get_rank(), dist.get_world_size())
+    dist.destroy_process_group()

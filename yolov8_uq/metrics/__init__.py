@@ -1,0 +1,1 @@
+"""Scores against ground truth, each a pure function of detections and labels."""

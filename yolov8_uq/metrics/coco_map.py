@@ -1,0 +1,59 @@
+"""COCO's mAP, from hotcoco or from the reference, pycocotools."""
+
+import contextlib
+import io
+from importlib import import_module
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from yolov8_uq.boxes import sides
+from yolov8_uq.structures import Boxes, Targets, Truth
+
+Backend = Literal["hotcoco", "pycocotools"]
+_MODULES = {"hotcoco": ("hotcoco",) * 2, "pycocotools": ("pycocotools.coco", "pycocotools.cocoeval")}
+_STATS = {"map": 0, "map50": 1, "map75": 2, "map_small": 3, "map_medium": 4, "map_large": 5}
+
+
+def coco_map(
+    found: Boxes, truth: Truth, images: int, classes: int, backend: Backend = "hotcoco"
+) -> dict[str, float]:
+    """mAP over IoU 0.5 to 0.95 and its parts, from 0 to 1; NaN where there is nothing to find."""
+    dataset_module, eval_module = map(import_module, _MODULES[backend])
+    with contextlib.redirect_stdout(io.StringIO()):
+        labels = dataset_module.COCO()
+        labels.dataset = _document(truth, images, classes)
+        labels.createIndex()
+        evaluation = eval_module.COCOeval(labels, labels.loadRes(_results(found)), "bbox")
+        evaluation.evaluate()
+        evaluation.accumulate()
+        evaluation.summarize()
+    stats = {name: float(evaluation.stats[index]) for name, index in _STATS.items()}
+    return {name: value if value >= 0 else float("nan") for name, value in stats.items()}
+
+
+def _document(truth: Truth, images: int, classes: int) -> dict[str, Any]:
+    """The truth with ids from 1, since pycocotools takes id 0 to mean "unmatched"."""
+    columns = (truth.image + 1, truth.labels + 1, _corner_and_size(truth), truth.area, truth.crowd)
+    rows = zip(*(column.tolist() for column in columns), strict=True)
+    return {
+        "info": {},
+        "images": [{"id": id, "width": 1, "height": 1} for id in range(1, images + 1)],
+        "categories": [{"id": id, "name": str(id)} for id in range(1, classes + 1)],
+        "annotations": [
+            dict(id=id, image_id=image, category_id=label, bbox=box, area=area, iscrowd=int(crowd))
+            for id, (image, label, box, area, crowd) in enumerate(rows, 1)
+        ],
+    }
+
+
+def _results(found: Boxes) -> np.ndarray:
+    if len(found) == 0:  # pycocotools cannot load an empty list; a box without area finds nothing.
+        return np.array([[1.0, 0, 0, 0, 0, 0, 1]])
+    columns = [found.image + 1, _corner_and_size(found), found.scores, found.labels + 1]
+    return torch.column_stack([column.double() for column in columns]).numpy()
+
+
+def _corner_and_size(rows: Targets) -> torch.Tensor:
+    return torch.cat([rows.boxes[:, :2].double(), sides(rows.boxes.double())], dim=1)

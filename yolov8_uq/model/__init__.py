@@ -1,0 +1,1 @@
+"""The network, its dropout, and the files that it is stored in."""

@@ -1,0 +1,107 @@
+"""The layers that the backbone, neck and head are made of."""
+
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+from yolov8_uq.model.dropout import Dropout
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class ConvBlock(nn.Module):
+    """Convolution, BatchNorm, SiLU, and a slot for dropout."""
+
+    def __init__(
+        self, inputs: int, outputs: int, kernel: int = 1, stride: int = 1, activation: bool = True
+    ) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+        self.norm: nn.Module = nn.BatchNorm2d(outputs, eps=1e-3, momentum=0.03)
+        self.activation = nn.SiLU(inplace=True) if activation else nn.Identity()
+        self.dropout: Dropout | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.activation(self.norm(self.conv(x)))
+        return x if self.dropout is None else self.dropout(x)
+
+    def fold_norm(self) -> None:
+        """Merge the BatchNorm statistics into the convolution, for inference."""
+        if isinstance(self.norm, nn.BatchNorm2d):
+            self.conv = fuse_conv_bn_eval(self.conv, self.norm)
+            self.norm = nn.Identity()
+
+    def forward_at(self, x: Tensor, cells: tuple[Tensor, ...]) -> Tensor:
+        """The output at `cells` (b, y, x) alone, as [N, F]. Needs stride 1 and `fold_norm`."""
+        batch, _, height, width = x.shape
+        kernel = self.conv.kernel_size[0]
+        offsets = torch.arange(kernel, device=x.device) - kernel // 2
+        image, row, column = (index[:, None, None] for index in cells)
+        row, column = row + offsets[:, None], column + offsets
+        outside = (row < 0) | (row >= height) | (column < 0) | (column >= width)
+        flat = ((image * height + row) * width + column).masked_fill_(outside, 0)
+        patches = x.permute(0, 2, 3, 1).flatten(0, 2).index_select(0, flat.flatten())
+        patches = patches.index_fill_(0, outside.flatten().nonzero()[:, 0], 0)
+
+        weight = self.conv.weight.permute(0, 2, 3, 1).flatten(1)
+        rows = self.activation(F.linear(patches.view(-1, weight.shape[1]), weight, self.conv.bias))
+        if self.dropout is None:
+            return rows
+        return self.dropout.forward_at(rows, (batch, len(weight), height, width), cells)
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, channels: int, residual: bool) -> None:
+        super().__init__()
+        self.first = ConvBlock(channels, channels, 3)
+        self.second = ConvBlock(channels, channels, 3)
+        self.residual = residual
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.second(self.first(x))
+        return x + y if self.residual else y
+
+
+class C2f(nn.Module):
+    """Half the channels run through a chain of bottlenecks; every link reaches the output."""
+
+    def __init__(self, inputs: int, outputs: int, depth: int, residual: bool) -> None:
+        super().__init__()
+        self.half_width = outputs // 2
+        self.enter = ConvBlock(inputs, outputs)
+        self.chain = nn.ModuleList(Bottleneck(self.half_width, residual) for _ in range(depth))
+        self.merge = ConvBlock(outputs + depth * self.half_width, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        links = [self.enter(x)]
+        x = links[0][:, self.half_width :]
+        for bottleneck in self.chain:
+            x = bottleneck(x)
+            links.append(x)
+        return self.merge(torch.cat(links, dim=1))
+
+
+class SPPF(nn.Module):
+    """Spatial pyramid pooling: three 5x5 max pools in a row see 5, 9 and 13 cells."""
+
+    def __init__(self, channels: int, activation: bool = True) -> None:
+        super().__init__()
+        self.enter = ConvBlock(channels, channels // 2, activation=activation)
+        self.merge = ConvBlock(2 * channels, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        pyramid = [self.enter(x)]
+        for _ in range(3):
+            pyramid.append(F.max_pool2d(pyramid[-1], 5, stride=1, padding=2))
+        return self.merge(torch.cat(pyramid, dim=1))
+
+
+def cast_convolutions(model: M, dtype: torch.dtype = torch.float32) -> M:
+    """Give the convolutions `dtype` and the channels-last layout, which kernels run fastest on."""
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            module.to(dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model

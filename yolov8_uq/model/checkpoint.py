@@ -1,0 +1,92 @@
+"""Our checkpoints: tensors and plain values under a format version."""
+
+import pickle
+import zipfile
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from yolov8_uq.errors import InputError, require
+from yolov8_uq.files import atomic_write
+from yolov8_uq.model.detector import Detector
+from yolov8_uq.model.dropout import DropoutConfig
+from yolov8_uq.model.spec import ModelSpec
+from yolov8_uq.model.ultralytics import convert_ultralytics, stand_ins
+from yolov8_uq.seeding import seeded
+
+FORMAT = "yolov8_uq.checkpoint"
+VERSION = 1
+
+
+def save_model(
+    model: Detector, path: str | PathLike[str], training: dict[str, Any] | None = None
+) -> None:
+    """Write `model` atomically, with whatever a trainer needs in order to resume."""
+    checkpoint = {
+        "format": FORMAT,
+        "version": VERSION,
+        "spec": asdict(model.spec),
+        "weights": model.state_dict(),
+        "training": training,
+    }
+    with atomic_write(Path(path)) as file:
+        torch.save(checkpoint, file)
+
+
+def load_model(path: str | PathLike[str]) -> Detector:
+    """Open one of our checkpoints or an Ultralytics YOLOv8 file, on the CPU, in evaluation mode.
+
+    Nothing in the file is executed, and every tensor in it must find its place.
+    """
+    checkpoint = read_checkpoint(Path(path))
+    try:
+        if checkpoint.get("format") == FORMAT:
+            return _build(_read_spec(checkpoint["spec"]), checkpoint["weights"])
+        return _build(*convert_ultralytics(checkpoint))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """The contents of a checkpoint, with inert stand-ins for any pickled objects."""
+    require(path.is_file(), f"{path}: no such checkpoint file")
+    require(zipfile.is_zipfile(path), f"{path}: not a PyTorch checkpoint, or cut short")
+    try:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        with torch.serialization.safe_globals(stand_ins(names)):
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError) as error:
+        raise InputError(f"{path}: damaged, or not a checkpoint that is safe to open") from error
+    require(isinstance(checkpoint, dict), f"{path}: not a yolov8_uq or Ultralytics checkpoint")
+    if checkpoint.get("format") == FORMAT:
+        version = checkpoint["version"]
+        require(version <= VERSION, f"{path}: format version {version} needs a newer yolov8_uq")
+    return checkpoint
+
+
+def _read_spec(fields: dict[str, Any]) -> ModelSpec:
+    dropout = fields["dropout"] and DropoutConfig(**fields["dropout"])
+    return ModelSpec(**{**fields, "dropout": dropout})
+
+
+def _build(spec: ModelSpec, weights: dict[str, Tensor]) -> Detector:
+    with seeded(0):  # Loading leaves the caller's random stream alone.
+        model = Detector(spec)
+    expected = model.state_dict()
+    unmatched = sorted(
+        key
+        for key in expected.keys() | weights.keys()
+        if key not in expected or key not in weights or expected[key].shape != weights[key].shape
+    )
+    require(
+        not unmatched,
+        f"{len(unmatched)} tensors do not fit YOLOv8{spec.size}, such as {''.join(unmatched[:1])}",
+    )
+    model.load_state_dict(weights)
+    return model.eval()

@@ -1,0 +1,131 @@
+"""Dropout modules. To add one, subclass `Dropout`, define `keep`, and list it in `KINDS`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from yolov8_uq.errors import require
+
+
+class Dropout(nn.Module, ABC):
+    """Zeroes each activation with probability `p` in training mode, and keeps the mean."""
+
+    def __init__(self, p: float) -> None:
+        super().__init__()
+        self.p = p
+
+    @abstractmethod
+    def keep(self, shape: Sequence[int], device: torch.device) -> Tensor:
+        """Draw which elements of a [B, F, H, W] map survive: booleans that broadcast to it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._drop(x, self.keep(x.shape, x.device)) if self.training else x
+
+    def forward_at(self, rows: Tensor, shape: Sequence[int], cells: tuple[Tensor, ...]) -> Tensor:
+        """`forward` for a map of `shape` of which only `rows` [N, F], at (b, y, x), are known."""
+        if not self.training:
+            return rows
+        keep = self.keep(shape, rows.device).expand(*shape)
+        return self._drop(rows, keep.permute(0, 2, 3, 1)[cells])
+
+    def _drop(self, x: Tensor, keep: Tensor) -> Tensor:
+        # The CPU converts bytes to floats with vector instructions, and booleans without.
+        return (x * keep.view(torch.uint8).to(x.dtype)).div_(1 - self.p)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}"
+
+
+class ElementDropout(Dropout):
+    """Drops single activations, as the thesis does."""
+
+    def keep(self, shape: Sequence[int], device: torch.device) -> Tensor:
+        return _survivors(shape, self.p, device)
+
+
+class ChannelDropout(Dropout):
+    """Drops whole channels (Tompson et al. 2015)."""
+
+    def keep(self, shape: Sequence[int], device: torch.device) -> Tensor:
+        return _survivors((*shape[:2], 1, 1), self.p, device)
+
+
+class DropBlock(Dropout):
+    """Drops squares within a channel (Ghiasi et al. 2018)."""
+
+    block = 5
+
+    def keep(self, shape: Sequence[int], device: torch.device) -> Tensor:
+        # Squares may hang over the border, so that every element lies under block^2 possible
+        # squares and is dropped with probability exactly p.
+        batch, channels, height, width = shape
+        corners = (batch, height + self.block - 1, width + self.block - 1, channels)
+        rate = 1 - (1 - self.p) ** (1 / self.block**2)
+        draws = torch.rand(corners, device=device).permute(0, 3, 1, 2)
+        return F.max_pool2d(draws, self.block, stride=1) < 1 - rate
+
+
+KINDS: dict[str, type[Dropout]] = {
+    "element": ElementDropout,
+    "channel": ChannelDropout,
+    "block": DropBlock,
+}
+
+
+@dataclass(frozen=True)
+class DropoutConfig:
+    """The dropout that a model has."""
+
+    site: tuple[str, ...] = ("head",)
+    p: float = 0.3
+    kind: str = "element"
+
+    def __post_init__(self) -> None:
+        require(self.site, "dropout needs at least one site")
+        require(0 < self.p < 1, f"the dropout rate p must lie between 0 and 1, not {self.p}")
+        require(self.kind in KINDS, f"dropout kind must be one of {list(KINDS)}: {self.kind!r}")
+
+
+@dataclass(frozen=True)
+class DropoutSettings:
+    """What a user says about dropout. The rest is as the model has it, or head, 0.3 and element."""
+
+    site: tuple[str, ...] | None = None
+    """Any of backbone, neck and head, or names of modules such as backbone.stride32."""
+    p: float | None = None
+    """The share of activations to drop; 0 takes a model's dropout away."""
+    kind: str | None = None
+    """What is dropped at once: element, channel or block."""
+
+    def __post_init__(self) -> None:
+        self.over(None)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def over(self, own: DropoutConfig | None) -> DropoutConfig | None:
+        """The dropout that results for a model that has `own`."""
+        if self.p == 0:
+            return None
+        return replace(own or DropoutConfig(), **self.given) if self.given else own
+
+
+def _survivors(shape: Sequence[int], p: float, device: torch.device) -> Tensor:
+    """Booleans [B, F, H, W], laid out channels last, each false with probability `p`."""
+    batch, channels, height, width = shape
+    layout = (batch, height, width, channels)
+    if device.type != "cpu":
+        return (torch.rand(layout, device=device) >= p).permute(0, 3, 1, 2)
+    # Torch's CPU generator would take longer than the convolutions, so it only seeds a fast one.
+    # Sixteen bits per element hold p to 1e-5.
+    count = batch * channels * height * width
+    seed = int(torch.randint(2**62, (), device=device))
+    draws = np.random.SFC64(seed).random_raw((count + 3) // 4).view(np.uint16)[:count]
+    return torch.from_numpy(draws >= round(p * 2**16)).view(layout).permute(0, 3, 1, 2)

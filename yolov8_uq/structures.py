@@ -1,0 +1,144 @@
+"""The tensors that pass between the parts of the package.
+
+Shape letters, here and everywhere:
+
+    B  images in a batch        A  anchors in an image      C  classes
+    T  samples of an image      N  boxes                    R  DFL bins of an edge
+    H  height                   W  width                    F  feature channels
+
+Boxes are xyxy in float32 and colours are RGB. A name ends in `_px` or `_grid` (units of the
+anchor's stride) where both units are near.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Tensors that share their leading dimensions and are indexed, moved and joined together."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self, **{name: function(value) for name, value in self.tensors().items()})
+
+    def __len__(self) -> int:
+        return len(next(iter(self.tensors().values())))
+
+    def __getitem__(self, index: Any) -> Self:
+        """Select rows by mask, indices or slice. One integer gives one row, still as rows."""
+        index = [index] if isinstance(index, int) else index
+        return self.map(lambda value: value[index])
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
+        return self.map(lambda value: value.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Self:
+        return self.map(Tensor.pin_memory)
+
+    @classmethod
+    def cat(cls, parts: Sequence[Self]) -> Self:
+        """Join the rows of one or more parts; other fields come from the first."""
+        if len(parts) == 1:
+            return parts[0]
+        names = parts[0].tensors()
+        return replace(parts[0], **{n: torch.cat([vars(p)[n] for p in parts]) for n in names})
+
+
+@dataclass(frozen=True, eq=False)
+class Targets(Rows):
+    """The labelled objects of several images, in image order."""
+
+    image: Tensor  # [N] which image
+    boxes: Tensor  # [N, 4] px
+    labels: Tensor  # [N]
+
+    def by_image(self, start: int, stop: int) -> list[Self]:
+        """The rows of each image from `start` up to `stop`; an image without any has none."""
+        images = torch.arange(start, stop + 1, device=self.image.device)
+        bounds = torch.searchsorted(self.image, images).tolist()
+        return [self[first:last] for first, last in pairwise(bounds)]
+
+
+@dataclass(frozen=True, eq=False)
+class Truth(Targets):
+    """Targets with what scoring needs besides."""
+
+    crowd: Tensor  # [N] a region of many objects, where detections are neither right nor wrong
+    area: Tensor  # [N] px^2, of the mask if the annotation gives it
+
+
+@dataclass(frozen=True, eq=False)
+class HeadOutput(Rows):
+    """What the detector says at each anchor. The leading dimensions are [B, A] or [N]."""
+
+    class_logits: Tensor  # [..., C]
+    box_logits: Tensor  # [..., 4, R] over the distance to the left, top, right and bottom edges
+    box_features: Tensor  # [..., F] the box tower's last hidden layer
+    anchors_px: Tensor  # [..., 2] x, y
+    strides: Tensor  # [..., 1] px per grid unit
+
+    def boxes_px(self) -> Tensor:
+        """The boxes at the mean of each edge's distribution, [..., 4]."""
+        probs, bins = self._distribution()
+        reach_px = (probs * bins).sum(-1) * self.strides
+        near, far = self.anchors_px - reach_px[..., :2], self.anchors_px + reach_px[..., 2:]
+        return torch.cat([near, far], dim=-1)
+
+    def dfl_variance_grid(self) -> Tensor:
+        """The variance of each edge's distribution, [..., 4] (thesis 4.1.3)."""
+        probs, bins = self._distribution()
+        mean = (probs * bins).sum(-1, keepdim=True)
+        return (probs * (bins - mean).square()).sum(-1)
+
+    def _distribution(self) -> tuple[Tensor, Tensor]:
+        probs = self.box_logits.float().softmax(-1)
+        return probs, torch.arange(probs.shape[-1], dtype=probs.dtype, device=probs.device)
+
+
+@dataclass(frozen=True, eq=False)
+class Boxes(Targets):
+    """Scored boxes of several images: all that mAP needs."""
+
+    scores: Tensor  # [N]
+
+
+@dataclass(frozen=True, eq=False)
+class Samples(Boxes):
+    """The boxes that `count` samples of a detector found in several images."""
+
+    sample: Tensor  # [N] which sample, below `count`
+    class_probs: Tensor  # [N, C] independent sigmoids; `scores` is the one of `labels`
+    aleatoric_cov: Tensor  # [N, 4, 4] px^2
+    dfl_variance: Tensor  # [N, 4] px^2
+    count: int  # T; a sample that found nothing has no row
+
+
+@dataclass(frozen=True, eq=False)
+class Detections(Boxes):
+    """Fused boxes with their uncertainty, by image and then by falling score."""
+
+    class_probs: Tensor  # [N, C]
+    support: Tensor  # [N] the share of samples that saw the object
+    aleatoric_cov: Tensor  # [N, 4, 4] px^2, noise in the data
+    epistemic_cov: Tensor  # [N, 4, 4] px^2, disagreement between samples
+    dfl_variance: Tensor  # [N, 4] px^2
+    aleatoric_box: Tensor  # [N] px^2
+    epistemic_box: Tensor  # [N] px^2
+    aleatoric_class: Tensor  # [N] nats
+    epistemic_class: Tensor  # [N] nats
+
+    @property
+    def total_cov(self) -> Tensor:
+        """The covariance of the edges, by the law of total variance."""
+        return self.aleatoric_cov + self.epistemic_cov
+
+
+MEASURES = ("aleatoric_box", "epistemic_box", "aleatoric_class", "epistemic_class")

@@ -1,0 +1,1 @@
+"""Training: the assigner, the losses, the optimiser and the loop."""

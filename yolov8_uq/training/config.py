@@ -1,0 +1,103 @@
+"""The settings of a training run."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from yolov8_uq.data.augment import AugmentConfig
+from yolov8_uq.errors import require
+from yolov8_uq.hardware import Precision
+from yolov8_uq.model.dropout import DropoutSettings
+from yolov8_uq.model.spec import Size, check_image_size
+from yolov8_uq.training.losses import AleatoricConfig, LossConfig
+from yolov8_uq.training.optim import OptimizerConfig
+
+# These may differ when a run is resumed. The data and the initial weights are compared by
+# content, so that they may move.
+_INCIDENTAL = ("data", "out", "weights", "device", "workers", "compile", "validate_every")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """Train a detector or an ensemble. Run the same command again to resume."""
+
+    data: Path
+    """A data.yaml, a COCO JSON file, or the root folder of a COCO, YOLO or VOC data set."""
+    out: Path
+    """The run's folder."""
+    train_split: str = "train"
+    """The split to learn from."""
+    val_split: str | None = "val"
+    """The split to validate on, if the data set has it."""
+    size: Size | None = None
+    """The model's size; by default that of weights, or n."""
+    weights: Path | None = None
+    """Start from this checkpoint, ours or Ultralytics', instead of from scratch."""
+    freeze: Literal["nothing", "trunk", "detector"] = "nothing"
+    """With weights: train only the head (trunk), or only the aleatoric head (detector)."""
+    epochs: int = 100
+    """Passes over the training images."""
+    image_size: int | None = None
+    """The side of a training image in px; by default that of weights, or 640."""
+    batch_size: int = 16
+    """Images per optimiser step, over all ranks together."""
+    accumulate: int = 1
+    """Passes that each rank splits its part of a batch into, to save memory."""
+    seed: int = 0
+    """Decides initialisation, order, augmentation and dropout."""
+    members: int = 1
+    """Train an ensemble: member i has seed + i and the folder out/member_i."""
+    member: int | None = None
+    """Train only this member, counted from 0, as one task of a job array."""
+    validate_every: int = 5
+    """Epochs between validations. The last epoch is always validated."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+    precision: Precision = "auto"
+    """The network's number type; auto is the fastest that the hardware has natively."""
+    compile: bool = False
+    """Use torch.compile."""
+    sync_batchnorm: bool = False
+    """Share BatchNorm statistics between ranks (GPUs only)."""
+    workers: int | None = None
+    """Loader processes per rank; by default none on a CPU and one per core on a GPU."""
+    optimizer: OptimizerConfig = OptimizerConfig()
+    augment: AugmentConfig = AugmentConfig()
+    loss: LossConfig = LossConfig()
+    aleatoric: AleatoricConfig = AleatoricConfig()
+    dropout: DropoutSettings = DropoutSettings()
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "batch_size", "accumulate", "members", "validate_every"):
+            require(getattr(self, name) >= 1, f"{name} must be at least 1")
+        if self.image_size is not None:
+            check_image_size(self.image_size)
+        require(self.workers is None or self.workers >= 0, "workers cannot be negative")
+        require(
+            self.member is None or 0 <= self.member < self.members,
+            f"member must lie from 0 to {self.members - 1}, as members is {self.members}",
+        )
+        require(self.weights or self.freeze == "nothing", "freeze needs weights to start from")
+        if self.freeze == "detector":
+            require(self.aleatoric.head != "none", "freeze: detector leaves nothing to train")
+            require(not self.aleatoric.coupled, "a frozen detector cannot be aleatoric.coupled")
+            require(not self.dropout.given, "a frozen detector cannot learn with dropout")
+
+    def runs(self) -> list[Self]:
+        """The single runs that these settings ask for."""
+        if self.members == 1:
+            return [replace(self, member=None)]
+        return [
+            replace(self, out=self.out / f"member_{i}", seed=self.seed + i, members=1, member=None)
+            for i in (range(self.members) if self.member is None else [self.member])
+        ]
+
+    def decisive(self) -> dict[str, Any]:
+        """The settings that decide the result, under their dotted names."""
+        flat = {}
+        for name, value in asdict(self).items():
+            if isinstance(value, dict):
+                flat |= {f"{name}.{inner}": v for inner, v in value.items()}
+            elif name not in _INCIDENTAL:
+                flat[name] = value
+        return flat

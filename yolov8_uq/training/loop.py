@@ -1,0 +1,152 @@
+"""The training loop."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import islice, product
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from yolov8_uq.data.dataset import Dataset
+from yolov8_uq.data.formats import find_split, load_dataset
+from yolov8_uq.data.loader import Batch, TrainingBatches, default_workers, in_workers
+from yolov8_uq.errors import InputError, require
+from yolov8_uq.files import file_digest
+from yolov8_uq.hardware import World, resolve_device
+from yolov8_uq.training.config import TrainConfig
+from yolov8_uq.training.initial import initial_model
+from yolov8_uq.training.run_folder import RunFolder
+from yolov8_uq.training.step import Learner
+from yolov8_uq.training.validation import validate
+
+log = logging.getLogger(__name__)
+
+_STEPS_BETWEEN_CHECKS = 50  # Reading the losses waits for the device, so it is done rarely.
+
+
+class DivergedError(InputError):
+    """The loss or the weights stopped being finite."""
+
+
+def train(config: TrainConfig, world: World | None = None) -> list[Path]:
+    """Train, resume or skip each run that `config` asks for. Returns their checkpoints."""
+    world = world or World(resolve_device(config.device))
+    shards = world.size * config.accumulate
+    require(
+        config.batch_size % shards == 0,
+        f"batch_size {config.batch_size} must be a multiple of ranks x accumulate, here {shards}",
+    )
+    training, validation = _load_data(config)
+    return [_run(run, training, validation, world) for run in config.runs()]
+
+
+def _load_data(config: TrainConfig) -> tuple[Dataset, Dataset | None]:
+    training = load_dataset(config.data, config.train_split)
+    usable = training.trainable_boxes()
+    require(usable, f"{training.source}: no boxes to learn from in split {config.train_split!r}")
+    log.info("Training on %s", training.summary())
+    if ignored := len(training.truth) - usable:
+        log.info("Ignoring %d boxes that are crowds or have no area in their image", ignored)
+
+    validation = None
+    if config.val_split and config.data.suffix.lower() != ".json":  # One file is one split.
+        find = find_split if config.val_split == "val" else load_dataset
+        validation = find(config.data, config.val_split)
+    log.info("Validating on %s", validation.summary() if validation else "nothing")
+    return training, validation
+
+
+def _run(config: TrainConfig, training: Dataset, validation: Dataset | None, world: World) -> Path:
+    model = initial_model(config, training)
+    training = training.with_classes(model.spec.classes)
+    validation = validation and validation.with_classes(model.spec.classes)
+    size, shards = config.image_size or model.spec.image_size, world.size * config.accumulate
+    batches = TrainingBatches(
+        training, config.augment, size, config.batch_size, config.epochs, config.seed, shards
+    )
+    learner = Learner(model, config, world, batches.steps_per_epoch)
+    contents = {"data": training.fingerprint(), "weights": config.weights and file_digest(config.weights)}
+    folder = RunFolder(config, config.decisive() | contents | {"size": model.spec.size, "image_size": size})
+
+    with ExitStack() as stack:
+        if world.is_main:
+            stack.enter_context(folder.writing())
+        if checkpoint := folder.open():
+            learner.restore(checkpoint)
+        done = len(folder.history)
+        require(
+            len(set(world.gather(done))) == 1,
+            f"{config.out}: the ranks see different checkpoints; use a folder that all can read",
+        )
+        if done == config.epochs:
+            log.info("%s is finished", folder.checkpoint)
+            return folder.checkpoint
+        log.info("%s %s at epoch %d", "Resuming" if done else "Starting", config.out, done + 1)
+        if world.is_main:
+            folder.begin()
+            curves = stack.enter_context(SummaryWriter(str(config.out), purge_step=done + 1))
+
+        workers = default_workers(world.device) if config.workers is None else config.workers
+        stream = _stream(batches, learner.steps_taken, config.accumulate, world, workers)
+        for epoch in range(done + 1, config.epochs + 1):
+            results = _epoch(learner, stream, f"epoch {epoch}/{config.epochs}")
+            if validation and (epoch % config.validate_every == 0 or epoch == config.epochs):
+                results |= validate(learner.average.model, validation, world, workers)
+            if world.is_main:
+                folder.save(learner, {"epoch": epoch, **results})
+                for name, value in results.items():
+                    curves.add_scalar(name, value, epoch)
+            log.info("epoch %d  %s", epoch, "  ".join(f"{k} {v:.4g}" for k, v in results.items()))
+    world.barrier()
+    return folder.checkpoint
+
+
+def _stream(
+    batches: TrainingBatches, first_step: int, accumulate: int, world: World, workers: int
+) -> Iterator[Batch]:
+    """This rank's batches to the end of training, so that workers load across epochs."""
+    steps = range(first_step, batches.epochs * batches.steps_per_epoch)
+    shards = range(world.rank * accumulate, (world.rank + 1) * accumulate)
+    return in_workers(batches, product(steps, shards), workers, world.device.type == "cuda")
+
+
+def _epoch(learner: Learner, stream: Iterator[Batch], title: str) -> dict[str, float]:
+    world, steps, start = learner.world, learner.steps_per_epoch, time.perf_counter()
+    sums: dict[str, Tensor] = {}
+    with tqdm(total=steps, desc=title, leave=False, disable=None if world.is_main else True) as bar:
+        for step in range(1, steps + 1):
+            terms = learner.step(list(islice(stream, learner.config.accumulate)))
+            # Once a term is lost, keep the sums as they are, so that only the culprit is named.
+            healthy = torch.stack(list((sums or terms).values())).isfinite().all() | (not sums)
+            sums = {name: sums.get(name, 0) + term.where(healthy, 0) for name, term in terms.items()}
+            if world.device.type == "cpu" or step % _STEPS_BETWEEN_CHECKS == 0 or step == steps:
+                means = _checked_means(sums, step, learner)
+                bar.set_postfix(means, refresh=False)
+            bar.update()
+    weights = [tensor.isfinite().all() for tensor in learner.model.state_dict().values()]
+    _require_finite([] if torch.stack(weights).all() else ["weights"], learner)
+    speed = steps * learner.config.batch_size / (time.perf_counter() - start)
+    return {**means, "lr": learner.optimizer.param_groups[0]["lr"], "images_per_second": speed}
+
+
+def _checked_means(sums: dict[str, Tensor], steps: int, learner: Learner) -> dict[str, float]:
+    """The terms' means over steps and ranks. All ranks see the same, so all stop together."""
+    means = learner.world.mean(torch.stack(list(sums.values())) / steps).cpu()
+    lost = [f"{name} loss" for name, mean in zip(sums, means, strict=True) if not mean.isfinite()]
+    _require_finite(lost, learner)
+    return dict(zip(sums, means.tolist(), strict=True))
+
+
+def _require_finite(lost: list[str], learner: Learner) -> None:
+    if lost:
+        epoch = -(-learner.steps_taken // learner.steps_per_epoch)
+        kept = f"last.pt holds epoch {epoch - 1}" if epoch > 1 else "nothing was saved"
+        raise DivergedError(
+            f"{learner.config.out}: non-finite {' and '.join(lost)} in epoch {epoch}; {kept}. "
+            "Try a lower optimizer.lr, or precision float32"
+        )

@@ -1,0 +1,111 @@
+"""The losses, all in float32."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from yolov8_uq.boxes import complete_iou, to_xywh
+from yolov8_uq.errors import require
+from yolov8_uq.model.aleatoric import AleatoricHead
+from yolov8_uq.structures import HeadOutput, Targets
+from yolov8_uq.training.assigner import Assignment
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    box: float = 7.5
+    """Weight of the CIoU loss."""
+    classes: float = 0.5
+    """Weight of the binary cross-entropy."""
+    dfl: float = 1.5
+    """Weight of the distribution focal loss."""
+    min_side_px: float = 16.0
+    """Smaller objects are widened to this when anchors are assigned; 0 leaves them unmatched."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            require(0 <= value < float("inf"), f"loss.{name} must be 0 or more, not {value}")
+
+
+@dataclass(frozen=True)
+class AleatoricConfig:
+    head: Literal["edges", "xywh", "none"] = "edges"
+    """What the aleatoric head predicts variances of, or none for a model without it."""
+    coupled: bool = False
+    """Let its loss shape the detector's features and share their gradient clip, as the thesis does."""
+    weight: float = 0.1
+    """Weight of the heteroscedastic loss."""
+    anneal_epochs: float = 0.0
+    """Raise the weight linearly from 0 over this many epochs."""
+
+    def __post_init__(self) -> None:
+        require(0 < self.weight < float("inf"), "aleatoric.weight must be above 0")
+        require(self.anneal_epochs >= 0, "aleatoric.anneal_epochs cannot be negative")
+        require(self.head != "none" or not self.coupled, "aleatoric.coupled needs a head")
+
+    def weight_at(self, epoch: float) -> float:
+        return self.weight * (min(1, epoch / self.anneal_epochs) if self.anneal_epochs else 1)
+
+
+Average = Callable[[Tensor], Tensor]
+"""The mean over all ranks, with which each rank divides by the same normaliser."""
+
+
+def detection_losses(
+    output: HeadOutput, targets: Targets, assignment: Assignment, average: Average = lambda x: x
+) -> dict[str, Tensor]:
+    """The unweighted box, class and DFL losses."""
+    chosen, truth = output[assignment.image, assignment.anchor], targets[assignment.target]
+    quality = assignment.quality
+    normaliser = average(quality.sum()).clamp(min=1)
+
+    # BCE(x, t) = softplus(x) - t x, and t is 0 except at the assigned anchors' own class.
+    own_logits = chosen.class_logits.gather(1, truth.labels[:, None])[:, 0].float()
+    classes = F.softplus(output.class_logits.float()).sum() - (quality * own_logits).sum()
+
+    overlap = complete_iou(chosen.boxes_px() / chosen.strides, truth.boxes / chosen.strides)
+    reach_px = [chosen.anchors_px - truth.boxes[:, :2], truth.boxes[:, 2:] - chosen.anchors_px]
+    dfl = distribution_focal(chosen.box_logits, torch.cat(reach_px, dim=1) / chosen.strides)
+    return {
+        "box": (quality * (1 - overlap)).sum() / normaliser,
+        "classes": classes / normaliser,
+        "dfl": (quality * dfl.mean(1)).sum() / normaliser,
+    }
+
+
+def aleatoric_loss(
+    head: AleatoricHead,
+    output: HeadOutput,
+    targets: Targets,
+    assignment: Assignment,
+    coupled: bool = False,
+    average: Average = lambda x: x,
+) -> Tensor:
+    """Eq. 4.7, averaged over the assigned anchors. It never moves the predicted boxes directly."""
+    index = assignment.image, assignment.anchor
+    chosen = output.map(Tensor.detach)[index]
+    if coupled:
+        chosen = replace(chosen, box_features=output.box_features[index])
+    residual_grid = (targets.boxes[assignment.target] - chosen.boxes_px()) / chosen.strides
+    if head.coordinates == "xywh":
+        residual_grid = to_xywh(residual_grid)
+    loss = heteroscedastic(residual_grid, head(chosen)).mean(1)
+    weights = assignment.positive.float()
+    return (weights * loss).sum() / average(weights.sum()).clamp(min=1)
+
+
+def distribution_focal(logits: Tensor, distance: Tensor) -> Tensor:
+    """Cross-entropy against the two bins around `distance`, mixed to have it as their mean."""
+    distance = distance.clamp(0, logits.shape[-1] - 1.01)
+    below = distance.long()
+    log_probs = logits.float().log_softmax(-1).gather(-1, torch.stack([below, below + 1], dim=-1))
+    return -torch.lerp(log_probs[..., 0], log_probs[..., 1], distance - below)
+
+
+def heteroscedastic(residual: Tensor, log_variance: Tensor) -> Tensor:
+    """The Gaussian negative log-likelihood without its constant (thesis eq. 4.7)."""
+    return 0.5 * (residual.square() * torch.exp(-log_variance) + log_variance)

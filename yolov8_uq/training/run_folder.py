@@ -1,0 +1,72 @@
+"""A run's folder: its checkpoint, its record and its curves."""
+
+import csv
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from yolov8_uq.errors import InputError, require
+from yolov8_uq.files import write_text
+from yolov8_uq.model.checkpoint import read_checkpoint, save_model
+from yolov8_uq.provenance import record_run
+from yolov8_uq.training.config import TrainConfig
+from yolov8_uq.training.step import Learner
+
+
+class RunFolder:
+    """`identity` is everything that decides the result; a run resumes only under the same."""
+
+    def __init__(self, config: TrainConfig, identity: dict[str, Any]) -> None:
+        self.config, self.identity = config, identity
+        self.checkpoint = config.out / "last.pt"
+        self.history: list[dict[str, float]] = []
+
+    def open(self) -> dict[str, Any] | None:
+        """The checkpoint to resume from, if there is one."""
+        if not self.checkpoint.exists():
+            return None
+        checkpoint = read_checkpoint(self.checkpoint)
+        training = checkpoint.get("training")
+        if not training:
+            raise InputError(f"{self.checkpoint}: exists and cannot be resumed; choose another out")
+        changes = [
+            f"{name} was {value!r} and is now {self.identity.get(name)!r}"
+            for name, value in training["identity"].items()
+            if self.identity.get(name) != value
+        ]
+        require(
+            not changes,
+            f"{self.config.out}: holds a run with other settings ({'; '.join(changes)}); "
+            "restore them to resume it, or choose another out",
+        )
+        self.history = training["history"]
+        return checkpoint
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Claim the folder, so that a job submitted twice does not write into it twice."""
+        self.config.out.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.config.out / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"{self.config.out}: another process is training here") from None
+        with lock:
+            yield
+
+    def begin(self) -> None:
+        record_run(self.config.out, self.config)
+
+    def save(self, learner: Learner, epoch: dict[str, float]) -> None:
+        """Record a finished epoch. The checkpoint goes last: it is what makes the epoch count."""
+        self.history.append(epoch)
+        table = io.StringIO()
+        columns = dict.fromkeys(name for row in self.history for name in row)
+        writer = csv.DictWriter(table, list(columns), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(self.history)
+        write_text(self.config.out / "history.csv", table.getvalue())
+        state = {"identity": self.identity, "history": self.history}
+        save_model(learner.average.model, self.checkpoint, {**state, "learner": learner.state_dict()})

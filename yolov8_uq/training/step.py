@@ -1,0 +1,127 @@
+"""One optimiser step, and the state that it changes."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from yolov8_uq.data.letterbox import network_input
+from yolov8_uq.data.loader import Batch
+from yolov8_uq.errors import require
+from yolov8_uq.hardware import World, resolve_dtype
+from yolov8_uq.model.blocks import cast_convolutions
+from yolov8_uq.model.detector import Detector
+from yolov8_uq.seeding import derive_seed, seeded
+from yolov8_uq.structures import Targets
+from yolov8_uq.training.assigner import assign
+from yolov8_uq.training.config import TrainConfig
+from yolov8_uq.training.losses import aleatoric_loss, detection_losses
+from yolov8_uq.training.optim import MovingAverage, apply_schedule, build_optimizer
+
+
+class Objective(nn.Module):
+    """Images and targets to unweighted losses: a module, so that DDP sees every parameter used."""
+
+    def __init__(self, model: Detector, config: TrainConfig, world: World) -> None:
+        super().__init__()
+        self.model, self.config, self.world = model, config, world
+        self.dtype = resolve_dtype(config.precision, world.device)
+        self.predict = torch.compile(model.forward) if config.compile else model.forward
+
+    def forward(self, pixels: Tensor, targets: Targets) -> dict[str, Tensor]:
+        with torch.autocast(pixels.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            output = self.predict(network_input(pixels, self.dtype))
+        assignment = assign(output, targets, self.config.loss.min_side_px)
+        terms = detection_losses(output, targets, assignment, self.world.mean)
+        if head := self.model.aleatoric:
+            coupled = self.config.aleatoric.coupled
+            terms["aleatoric"] = aleatoric_loss(
+                head, output, targets, assignment, coupled, self.world.mean
+            )
+        anchors = assignment.quality.new_zeros(len(targets))
+        anchors.index_add_(0, assignment.target, assignment.positive.float())
+        terms["unmatched"] = (anchors == 0).sum() / max(len(targets), 1)
+        return terms
+
+
+class Learner:
+    """A model with its optimiser and its moving average."""
+
+    def __init__(
+        self, model: Detector, config: TrainConfig, world: World, steps_per_epoch: int
+    ) -> None:
+        self.config, self.world, self.steps_per_epoch = config, world, steps_per_epoch
+        self.model = cast_convolutions(model.to(world.device))
+        if config.sync_batchnorm:
+            require(world.device.type == "cuda", "sync_batchnorm works only on GPUs")
+            nn.SyncBatchNorm.convert_sync_batchnorm(self.model)
+        self.average = MovingAverage(self.model)
+        self.optimizer = build_optimizer(self.model, config.optimizer)
+        objective = Objective(self.model, config, world)
+        self.scaler = torch.GradScaler(world.device.type, enabled=objective.dtype == torch.float16)
+        self.objective = objective if world.size == 1 else DistributedDataParallel(objective)
+        self.steps_taken = 0
+
+        # Clipping the aleatoric head on its own keeps it from changing the detector's steps.
+        learning = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
+        apart = [n for n in learning if n.startswith("aleatoric.") and not config.aleatoric.coupled]
+        own = [learning.pop(name) for name in apart]
+        self.clipped_together = [group for group in (list(learning.values()), own) if group]
+
+    def step(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
+        """Learn from this rank's part of a batch. Returns the terms, still on the device."""
+        config, device = self.config, self.world.device
+        epoch = self.steps_taken / self.steps_per_epoch
+        apply_schedule(self.optimizer, config.optimizer, epoch, config.epochs)
+        weights = {"box": config.loss.box, "classes": config.loss.classes, "dfl": config.loss.dfl}
+        if self.model.aleatoric:
+            weights["aleatoric"] = config.aleatoric.weight_at(epoch)
+
+        means: dict[str, Tensor] = {}
+        with seeded(derive_seed(config.seed, "dropout", self.steps_taken, self.world.rank), device):
+            for number, (pixels, targets) in enumerate(batches, 1):
+                with self._gradients_shared(number == len(batches)):
+                    terms = self.objective(
+                        pixels.to(device, non_blocking=True), targets.to(device, non_blocking=True)
+                    )
+                    loss = torch.stack([w * terms[name] for name, w in weights.items()]).sum()
+                    # YOLOv8's rates are meant for the sum over a batch, not the mean.
+                    self.scaler.scale(loss * (config.batch_size / len(batches))).backward()
+                for name, term in terms.items():
+                    means[name] = means.get(name, 0) + term.detach() / len(batches)
+
+        self.scaler.unscale_(self.optimizer)
+        for group in self.clipped_together:
+            nn.utils.clip_grad_norm_(group, config.optimizer.max_grad_norm, foreach=True)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        self.steps_taken += 1
+        self.average.update(self.steps_taken)
+        return means
+
+    def _gradients_shared(self, shared: bool) -> Any:
+        if isinstance(self.objective, DistributedDataParallel) and not shared:
+            return self.objective.no_sync()
+        return nullcontext()
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the averaged weights, which are the checkpoint's model."""
+        return {
+            "steps_taken": self.steps_taken,
+            "live_weights": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self.scaler.state_dict(),
+        }
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        state = checkpoint["training"]["learner"]
+        self.steps_taken = state["steps_taken"]
+        self.model.load_state_dict(state["live_weights"])
+        self.average.model.load_state_dict(checkpoint["weights"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])

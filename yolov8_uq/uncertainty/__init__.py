@@ -1,0 +1,1 @@
+"""From a detector to uncertainty: sample, suppress, cluster, fuse, measure, calibrate."""

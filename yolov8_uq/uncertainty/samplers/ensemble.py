@@ -1,0 +1,48 @@
+"""Deep Ensembles (Lakshminarayanan et al. 2017; thesis 4.2.2)."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import combinations
+
+import torch
+from torch import Tensor, nn
+
+from yolov8_uq.errors import require
+from yolov8_uq.model.detector import Detector
+from yolov8_uq.seeding import derive_seed
+from yolov8_uq.structures import Samples
+from yolov8_uq.uncertainty.samplers.base import Sampler, SinglePass, as_sampler
+
+
+class Ensemble(Sampler):
+    """One sample from each model. A member may itself be a sampler, which gives all of its own."""
+
+    def __init__(self, members: Iterable[Detector | Sampler]) -> None:
+        samplers = [as_sampler(member) for member in members]
+        require(samplers, "an ensemble needs at least one member")
+        for index, member in enumerate(samplers):
+            require(
+                member.spec.classes == samplers[0].spec.classes,
+                f"ensemble member {index} has other classes than member 0, or another order",
+            )
+        super().__init__(samplers[0].spec, count=sum(member.count for member in samplers))
+        self.members = nn.ModuleList(samplers)
+        if any(_identical(a, b) for a, b in combinations(samplers, 2)):
+            warnings.warn(
+                "some ensemble members are identical, so epistemic uncertainty will be too low",
+                stacklevel=2,
+            )
+
+    def forward(self, images: Tensor, min_score: float, seeds: Sequence[int]) -> Samples:
+        parts, first = [], 0
+        for index, member in enumerate(self.members):
+            part = member(images, min_score, [derive_seed(seed, index) for seed in seeds])
+            parts.append(replace(part, sample=part.sample + first, count=self.count))
+            first += part.count
+        return Samples.cat(parts)
+
+
+def _identical(a: Sampler, b: Sampler) -> bool:
+    deterministic = isinstance(a, SinglePass) and isinstance(b, SinglePass)
+    return deterministic and all(map(torch.equal, a.parameters(), b.parameters()))

@@ -1,0 +1,29 @@
+"""Operations on rows that are grouped by an integer key."""
+
+import torch
+from torch import Tensor
+
+
+def sort_within(group: Tensor, score: Tensor) -> Tensor:
+    """The order that sorts rows by group, then by falling float32 score, then as they were."""
+    return pack(group, -score).argsort(stable=True)
+
+
+def pack(group: Tensor, value: Tensor) -> Tensor:
+    """One int64 that sorts as (group, value) does; integers sort several times faster."""
+    bits = (value.float() + 0.0).view(torch.int32)  # adding 0 turns -0 into 0
+    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    return (group.long() << 32) + ordered
+
+
+def position_within(sorted_group: Tensor) -> Tensor:
+    """For rows sorted by group: 0 for each group's first row, 1 for its second, and so on."""
+    row = torch.arange(len(sorted_group), device=sorted_group.device)
+    _, run, lengths = sorted_group.unique_consecutive(return_inverse=True, return_counts=True)
+    return row - (lengths.cumsum(0) - lengths)[run]
+
+
+def top_within(group: Tensor, score: Tensor, count: int) -> Tensor:
+    """The `count` best rows of each group, in the order of `sort_within`."""
+    order = sort_within(group, score)
+    return order[position_within(group[order]) < count]
