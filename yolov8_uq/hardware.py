@@ -1,6 +1,8 @@
 """Where the work runs: the device, its precision, and the other processes under torchrun."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -45,6 +47,18 @@ def available_cores() -> int:
     """The cores that this process may use, shared fairly among the ranks on this machine."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def reuse_freed_memory() -> None:
+    """Have glibc keep freed memory for the next batch instead of returning it to the kernel.
+
+    Otherwise every large tensor is mapped and zeroed afresh, which takes a third of a CPU's time.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,7 @@
 """What a result was made with: settings, versions and source."""
 
-import json
 import platform
 import subprocess
-from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -12,20 +10,17 @@ import yaml
 
 from yolov8_uq import __version__
 from yolov8_uq.files import write_text
+from yolov8_uq.settings import plain
 
 _LIBRARIES = ("torch", "torchvision", "numpy", "pillow", "albumentations", "imagecorruptions-imaug")
-
-
-def plain(config: Any) -> dict[str, Any]:
-    """A dataclass as dictionaries, lists, numbers and text."""
-    fields: dict[str, Any] = json.loads(json.dumps(asdict(config), default=str))
-    return fields
 
 
 def record_run(folder: Path, config: Any, **facts: object) -> None:
     """Write `config.yaml`, which `--config` accepts, and add this start to `environment.yaml`."""
     write_text(folder / "config.yaml", _yaml(plain(config)))
-    versions = {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
+    versions = {
+        name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)
+    }
     start = {
         "yolov8_uq": __version__,
         "git_commit": _git_commit(),

@@ -13,7 +13,7 @@ anchor's stride) where both units are near.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -60,11 +60,19 @@ class Targets(Rows):
     boxes: Tensor  # [N, 4] px
     labels: Tensor  # [N]
 
-    def by_image(self, start: int, stop: int) -> list[Self]:
+    def image_slices(self, start: int, stop: int) -> list[slice]:
         """The rows of each image from `start` up to `stop`; an image without any has none."""
         images = torch.arange(start, stop + 1, device=self.image.device)
-        bounds = torch.searchsorted(self.image, images).tolist()
-        return [self[first:last] for first, last in pairwise(bounds)]
+        return [slice(*ends) for ends in pairwise(torch.searchsorted(self.image, images).tolist())]
+
+    @classmethod
+    def merge(cls, parts: Sequence[Self]) -> Self:
+        """`cat`, and then into image order."""
+        rows = cls.cat(parts)
+        return rows[rows.image.argsort(stable=True)]
+
+
+TargetsT = TypeVar("TargetsT", bound=Targets)
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +126,8 @@ class Samples(Boxes):
     class_probs: Tensor  # [N, C] independent sigmoids; `scores` is the one of `labels`
     aleatoric_cov: Tensor  # [N, 4, 4] px^2
     dfl_variance: Tensor  # [N, 4] px^2
+    anchor_spread: Tensor  # [N, 4] px, mean distance to the edges of the boxes that NMS put aside
+    anchor_score: Tensor  # [N] their mean score; both count the box itself among them
     count: int  # T; a sample that found nothing has no row
 
 
@@ -130,6 +140,8 @@ class Detections(Boxes):
     aleatoric_cov: Tensor  # [N, 4, 4] px^2, noise in the data
     epistemic_cov: Tensor  # [N, 4, 4] px^2, disagreement between samples
     dfl_variance: Tensor  # [N, 4] px^2
+    anchor_spread: Tensor  # [N, 4] px
+    anchor_score: Tensor  # [N]
     aleatoric_box: Tensor  # [N] px^2
     epistemic_box: Tensor  # [N] px^2
     aleatoric_class: Tensor  # [N] nats
@@ -139,6 +151,17 @@ class Detections(Boxes):
     def total_cov(self) -> Tensor:
         """The covariance of the edges, by the law of total variance."""
         return self.aleatoric_cov + self.epistemic_cov
+
+
+@dataclass(frozen=True, eq=False)
+class CalibratedDetections(Detections):
+    """Detections whose `scores` are probabilities of being correct, and whose spread is fitted."""
+
+    confidence: Tensor  # [N] the score before calibration
+    edge_scale: Tensor  # [N, 4] px, of each edge's Student-t distribution
+    margin: Tensor  # [N, 4] px; all four true edges lie within it at the conformal `level`
+    degrees_of_freedom: float
+    level: float
 
 
 MEASURES = ("aleatoric_box", "epistemic_box", "aleatoric_class", "epistemic_class")

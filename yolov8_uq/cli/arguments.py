@@ -1,26 +1,74 @@
 """Turning a config dataclass into a command line. Every field is an option and a YAML key."""
 
-import typing
-from collections.abc import Sequence
-from dataclasses import MISSING, fields, is_dataclass
-from typing import Any, NoReturn, TypeVar
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, is_dataclass
+from itertools import takewhile
+from typing import Any, TypeVar, get_args, get_origin
 
-from jsonargparse import ArgumentParser, set_parsing_settings
+from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 
 from yolov8_uq.errors import InputError
 
 C = TypeVar("C")
 
 
-def parse(config_type: type[C], command: str, arguments: Sequence[str]) -> C:
-    set_parsing_settings(docstring_parse_attribute_docstrings=True)
-    parser = _Parser(prog=f"yolov8-uq {command}", description=config_type.__doc__)
-    parser.add_argument("--config", action="config", help="A YAML file of these settings.")
-    parser.add_class_arguments(config_type, as_group=False)
-    values = parser.instantiate(parser.parse_args(_join_lists(config_type, arguments)))
-    return config_type(**{f.name: values[f.name] for f in fields(config_type)})
+def parse(config: type[C], command: str, arguments: Sequence[str], bare: str | None = None) -> C:
+    """Build `config` from the arguments. Words that follow no option go to the field `bare`."""
+    set_parsing_settings(docstring_parse_attribute_docstrings=True, allow_abbrev=False)
+    parser = ArgumentParser(
+        prog=f"yolov8-uq {command}",
+        usage="%(prog)s [--config FILE] [--SETTING VALUE ...]"
+        + (f" {bare.upper()} ..." if bare else ""),
+        description=config.__doc__,
+        exit_on_error=False,
+    )
+    parser.add_argument(
+        "--config", action="config", help="A YAML file of settings; may be repeated."
+    )
+    parser.add_class_arguments(config, as_group=False)
+    try:
+        parsed = parser.parse_args(list(_normalised(arguments, dict(_leaves(config)), bare)))
+        values = parser.instantiate(parsed)
+    except ArgumentError as error:
+        raise InputError(" ".join(str(error).split())) from None
+    except UnicodeDecodeError:
+        raise InputError("the config file is not UTF-8 text; save it again as UTF-8") from None
+    return config(**{name: values[name] for name in config.__dataclass_fields__})  # type: ignore[attr-defined]
 
 
-class _Parser(ArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise InputError(" ".join(message.split()))
+def _leaves(config: Any, prefix: str = "--") -> Iterator[tuple[str, Any]]:
+    for field in fields(config):
+        if is_dataclass(field.type):
+            yield from _leaves(field.type, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, field.type
+
+
+def _normalised(arguments: Sequence[str], types: dict[str, Any], bare: str | None) -> Iterator[str]:
+    """Allow `--weights a b` and a lone `--compile`, and let options override any config file."""
+    words = [
+        part for word in arguments for part in (word.split("=", 1) if word[:2] == "--" else [word])
+    ]
+    configs: list[str] = []
+    options: list[str] = []
+    loose: list[str] = []
+    while words:
+        word = words.pop(0)
+        if not word.startswith("--"):
+            (options if word == "-h" or not bare else loose).append(word)
+            continue
+        option = "--" + word[2:].replace("-", "_")
+        kind = types.get(option)
+        values = list(takewhile(lambda value: not value.startswith("--"), words))
+        is_list = tuple in map(get_origin, (kind, *get_args(kind)))
+        values = values if is_list else values[:1]
+        del words[: len(values)]
+        if is_list and values and values[0][:1] != "[":
+            values = [json.dumps(values)]
+        elif kind is bool and not values:
+            values = ["true"]
+        (configs if option == "--config" else options).extend([option, *values])
+    yield from configs + options
+    if loose:
+        yield from (f"--{bare}", json.dumps(loose))

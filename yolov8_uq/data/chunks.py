@@ -1,10 +1,14 @@
 """Cutting a data set into the pieces that evaluation works on."""
 
+from dataclasses import replace
+
 import numpy as np
+import torch
 
 from yolov8_uq.data.corruptions import Condition, corrupt
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.images import Pixels
+from yolov8_uq.structures import TargetsT
 
 _CHUNK_PIXELS = 32 * 640**2
 
@@ -18,8 +22,9 @@ class Chunks:
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
-        order = np.argsort(dataset.sizes[:, 0] / dataset.sizes[:, 1], kind="stable")
-        pixels = dataset.sizes[order].prod(1).clip(min=640**2)
+        sizes = dataset.sizes.numpy()
+        order = np.argsort(sizes[:, 0] / sizes[:, 1], kind="stable")
+        pixels = sizes[order].prod(1).clip(min=640**2)
         chunk = (pixels.cumsum() - pixels) // _CHUNK_PIXELS
         self.indices = np.split(order, np.flatnonzero(np.diff(chunk)) + 1)
 
@@ -29,6 +34,11 @@ class Chunks:
     def __getitem__(self, key: tuple[Condition, int]) -> list[Pixels]:
         condition, chunk = key
         return [
-            corrupt(self.dataset.image(index), condition, str(self.dataset.ids[index]))
+            corrupt(self.dataset.image(index), condition, self.dataset.name(index))
             for index in self.indices[chunk]
         ]
+
+    def renumber(self, rows: TargetsT, chunk: int) -> TargetsT:
+        """Rows of a chunk's images, on the CPU and under their image numbers in the data set."""
+        rows = rows.to("cpu")
+        return replace(rows, image=torch.from_numpy(self.indices[chunk])[rows.image])

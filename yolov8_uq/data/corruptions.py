@@ -46,7 +46,7 @@ def conditions(corruptions: tuple[str, ...], severities: tuple[int, ...]) -> lis
     return [CLEAN, *dict.fromkeys(grid)]
 
 
-def corrupt(pixels: Pixels, condition: Condition, image_id: str) -> Pixels:
+def corrupt(pixels: Pixels, condition: Condition, image_name: str) -> Pixels:
     """Corrupt an image at its original size. The same arguments always give the same pixels."""
     if condition == CLEAN:
         return pixels
@@ -54,7 +54,7 @@ def corrupt(pixels: Pixels, condition: Condition, image_id: str) -> Pixels:
 
     height, width, _ = pixels.shape
     padding = [(0, max(0, _MIN_SIDE - height)), (0, max(0, _MIN_SIDE - width)), (0, 0)]
-    seed = derive_seed(image_id, *condition) % 2**32
+    seed = derive_seed(image_name, *condition) % 2**32
     own_seed = {"seed": seed} if condition.corruption in _OWN_GENERATOR else {}
     state = np.random.get_state()  # noqa: NPY002 - the library draws from the global generator
     np.random.seed(seed)  # noqa: NPY002

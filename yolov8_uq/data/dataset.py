@@ -8,10 +8,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from yolov8_uq.boxes import area, clip
 from yolov8_uq.data.images import Pixels, read_image, read_size
 from yolov8_uq.errors import InputError, require
+from yolov8_uq.files import file_digest
 from yolov8_uq.structures import Truth
 
 MAX_BOXES_PER_IMAGE = 20_000
@@ -49,7 +51,7 @@ class Dataset:
     category_ids: tuple[int | str, ...]
     paths: np.ndarray  # [images] of text
     ids: np.ndarray  # [images] of text
-    sizes: np.ndarray  # [images, 2] width, height
+    sizes: Tensor  # [images, 2] width, height
     starts: np.ndarray  # [images + 1] each image's rows of `truth`
     truth: Truth
 
@@ -84,13 +86,17 @@ class Dataset:
             tuple(range(len(classes)) if category_ids is None else category_ids),
             np.array(paths),
             np.array(ids),
-            np.array(sizes, np.int64),
+            torch.tensor(sizes),
             np.cumsum([0, *counts]),
             truth,
         )
 
     def __len__(self) -> int:
         return len(self.paths)
+
+    def name(self, index: int) -> str:
+        """The image's file name without its suffix, which is the same in every format."""
+        return Path(self.paths[index]).stem
 
     def size(self, index: int) -> tuple[int, int]:
         width, height = self.sizes[index].tolist()
@@ -106,14 +112,16 @@ class Dataset:
 
     def trainable_boxes(self) -> int:
         """How many boxes are single objects with some area inside their image."""
-        visible = clip(self.truth.boxes, torch.from_numpy(self.sizes)[self.truth.image])
+        visible = clip(self.truth.boxes, self.sizes[self.truth.image])
         return int(((area(visible) > 0) & ~self.truth.crowd).sum())
 
     def check_files(self) -> None:
         """Fail now, rather than hours in, if an image is missing."""
         missing = [path for path in self.paths.tolist() if not Path(path).is_file()]
         if missing:
-            raise InputError(f"{self.source}: {len(missing)} images are missing, as is {missing[0]}")
+            raise InputError(
+                f"{self.source}: {len(missing)} images are missing, as is {missing[0]}"
+            )
         self._check_size(0, read_size(str(self.paths[0])))
 
     def _check_size(self, index: int, size: tuple[int, int]) -> None:
@@ -148,7 +156,7 @@ class Dataset:
             truth=replace(self.truth, labels=lookup[self.truth.labels]),
         )
 
-    def labelled_classes(self) -> torch.Tensor:
+    def labelled_classes(self) -> Tensor:
         """[C] whether the annotations cover each class; detections of others cannot be judged."""
         return torch.tensor([id != UNLABELLED for id in self.category_ids])
 
@@ -160,6 +168,10 @@ class Dataset:
         for tensor in self.truth.tensors().values():
             digest.update(tensor.contiguous().numpy())
         return digest.hexdigest()[:16]
+
+    def image_digests(self) -> list[str]:
+        """A short name for the contents of each image file."""
+        return [file_digest(Path(path)) for path in self.paths.tolist()]
 
     def summary(self) -> str:
         backgrounds = int((np.diff(self.starts) == 0).sum())

@@ -76,7 +76,9 @@ def _from_pillow(image: Image.Image) -> Pixels:
     if image.mode.startswith("I"):
         return _from_array(np.asarray(image).clip(0, 65535).astype(np.uint16))
     if image.mode == "P":
-        image = image.convert("RGBA")  # Pillow warns when a transparent palette goes straight to RGB.
+        image = image.convert(
+            "RGBA"
+        )  # Pillow warns when a transparent palette goes straight to RGB.
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 

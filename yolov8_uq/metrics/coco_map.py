@@ -12,7 +12,10 @@ from yolov8_uq.boxes import sides
 from yolov8_uq.structures import Boxes, Targets, Truth
 
 Backend = Literal["hotcoco", "pycocotools"]
-_MODULES = {"hotcoco": ("hotcoco",) * 2, "pycocotools": ("pycocotools.coco", "pycocotools.cocoeval")}
+_MODULES = {
+    "hotcoco": ("hotcoco",) * 2,
+    "pycocotools": ("pycocotools.coco", "pycocotools.cocoeval"),
+}
 _STATS = {"map": 0, "map50": 1, "map75": 2, "map_small": 3, "map_medium": 4, "map_large": 5}
 
 

@@ -70,17 +70,16 @@ class C2f(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, depth: int, residual: bool) -> None:
         super().__init__()
-        self.half_width = outputs // 2
+        half = outputs // 2
         self.enter = ConvBlock(inputs, outputs)
-        self.chain = nn.ModuleList(Bottleneck(self.half_width, residual) for _ in range(depth))
-        self.merge = ConvBlock(outputs + depth * self.half_width, outputs)
+        self.chain = nn.ModuleList(Bottleneck(half, residual) for _ in range(depth))
+        self.merge = ConvBlock(outputs + depth * half, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        links = [self.enter(x)]
-        x = links[0][:, self.half_width :]
+        bypass, x = self.enter(x).chunk(2, dim=1)
+        links = [bypass, x]
         for bottleneck in self.chain:
-            x = bottleneck(x)
-            links.append(x)
+            links.append(bottleneck(links[-1]))
         return self.merge(torch.cat(links, dim=1))
 
 

@@ -1,6 +1,7 @@
 """YOLOv8: backbone, neck and head, with an optional aleatoric head and optional dropout."""
 
 import copy
+import hashlib
 from dataclasses import replace
 from typing import Self
 
@@ -60,6 +61,13 @@ class Detector(nn.Module):
             if dropout and name in chosen:
                 block.dropout = KINDS[dropout.kind](dropout.p).train(block.training)
         self.spec = replace(self.spec, dropout=dropout)
+
+    def fingerprint(self) -> str:
+        """A short name for the weights."""
+        digest = hashlib.sha256()
+        for tensor in self.state_dict().values():
+            digest.update(tensor.cpu().float().numpy().tobytes())
+        return digest.hexdigest()[:16]
 
     def for_inference(self) -> Self:
         """A frozen copy with BatchNorm folded away and weights laid out channels last."""

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from yolov8_uq.errors import require
+from yolov8_uq.settings import several
 
 
 class Dropout(nn.Module, ABC):
@@ -96,7 +97,7 @@ class DropoutConfig:
 class DropoutSettings:
     """What a user says about dropout. The rest is as the model has it, or head, 0.3 and element."""
 
-    site: tuple[str, ...] | None = None
+    site: tuple[str, ...] | str | None = None
     """Any of backbone, neck and head, or names of modules such as backbone.stride32."""
     p: float | None = None
     """The share of activations to drop; 0 takes a model's dropout away."""
@@ -104,6 +105,8 @@ class DropoutSettings:
     """What is dropped at once: element, channel or block."""
 
     def __post_init__(self) -> None:
+        if self.site is not None:
+            object.__setattr__(self, "site", several(self.site))
         self.over(None)
 
     @property

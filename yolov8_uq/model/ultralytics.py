@@ -59,10 +59,18 @@ class _StandIn:
     def __init__(self, *_: object) -> None:
         pass
 
+    def __setstate__(self, state: object) -> None:
+        if isinstance(state, dict):
+            vars(self).update(state)
+
 
 def stand_ins(names: list[str]) -> list[Any]:
     """An inert class for each dotted name, in the form that `safe_globals` takes."""
     foreign = sorted(name for name in names if not _EXPECTED_CLASSES.match(name))
+    require(
+        foreign != ["builtins.getattr"],  # how pickle stores the bound methods of a fused model
+        "its BatchNorm layers seem to be fused away; use the file as saved before model.fuse()",
+    )
     require(not foreign, f"refers to {', '.join(foreign)}, which no YOLOv8 checkpoint needs")
     return [(type(name.rpartition(".")[2], (_StandIn,), {}), name) for name in names]
 
@@ -84,10 +92,6 @@ def convert_ultralytics(checkpoint: dict[str, Any]) -> tuple[ModelSpec, dict[str
     sppf_activation = kinds.pop(_SPPF_ACTIVATION, None) != "Identity"
     foreign = sorted(set(kinds.values()) - _MODULES)
     require(not foreign, f"not a YOLOv8 detection model: it holds {', '.join(foreign)}")
-    require(
-        "BatchNorm2d" in kinds.values(),
-        "its BatchNorm layers are fused away; use the file as saved before model.fuse()",
-    )
     tensors = {
         f"{name}.{key}": tensor.detach()
         for name, module in modules.items()

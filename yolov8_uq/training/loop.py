@@ -70,8 +70,13 @@ def _run(config: TrainConfig, training: Dataset, validation: Dataset | None, wor
         training, config.augment, size, config.batch_size, config.epochs, config.seed, shards
     )
     learner = Learner(model, config, world, batches.steps_per_epoch)
-    contents = {"data": training.fingerprint(), "weights": config.weights and file_digest(config.weights)}
-    folder = RunFolder(config, config.decisive() | contents | {"size": model.spec.size, "image_size": size})
+    contents = {
+        "data": training.fingerprint(),
+        "weights": config.weights and file_digest(config.weights),
+    }
+    folder = RunFolder(
+        config, config.decisive() | contents | {"size": model.spec.size, "image_size": size}
+    )
 
     with ExitStack() as stack:
         if world.is_main:
@@ -123,7 +128,9 @@ def _epoch(learner: Learner, stream: Iterator[Batch], title: str) -> dict[str, f
             terms = learner.step(list(islice(stream, learner.config.accumulate)))
             # Once a term is lost, keep the sums as they are, so that only the culprit is named.
             healthy = torch.stack(list((sums or terms).values())).isfinite().all() | (not sums)
-            sums = {name: sums.get(name, 0) + term.where(healthy, 0) for name, term in terms.items()}
+            sums = {
+                name: sums.get(name, 0) + term.where(healthy, 0) for name, term in terms.items()
+            }
             if world.device.type == "cpu" or step % _STEPS_BETWEEN_CHECKS == 0 or step == steps:
                 means = _checked_means(sums, step, learner)
                 bar.set_postfix(means, refresh=False)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from yolov8_uq.boxes import complete_iou, to_xywh
+from yolov8_uq.boxes import complete_iou, iou, to_xywh
 from yolov8_uq.errors import require
 from yolov8_uq.model.aleatoric import AleatoricHead
 from yolov8_uq.structures import HeadOutput, Targets
@@ -41,10 +41,13 @@ class AleatoricConfig:
     """Weight of the heteroscedastic loss."""
     anneal_epochs: float = 0.0
     """Raise the weight linearly from 0 over this many epochs."""
+    min_iou: float = 0.5
+    """Learn only from boxes that overlap their object this much: a miss is not label noise."""
 
     def __post_init__(self) -> None:
         require(0 < self.weight < float("inf"), "aleatoric.weight must be above 0")
         require(self.anneal_epochs >= 0, "aleatoric.anneal_epochs cannot be negative")
+        require(0 <= self.min_iou < 1, "aleatoric.min_iou must be at least 0 and below 1")
         require(self.head != "none" or not self.coupled, "aleatoric.coupled needs a head")
 
     def weight_at(self, epoch: float) -> float:
@@ -63,9 +66,12 @@ def detection_losses(
     quality = assignment.quality
     normaliser = average(quality.sum()).clamp(min=1)
 
-    # BCE(x, t) = softplus(x) - t x, and t is 0 except at the assigned anchors' own class.
-    own_logits = chosen.class_logits.gather(1, truth.labels[:, None])[:, 0].float()
-    classes = F.softplus(output.class_logits.float()).sum() - (quality * own_logits).sum()
+    # BCE(x, t) = BCE(x, 0) - t x, and t is 0 except at the assigned anchors' own class.
+    logits = output.class_logits.float()
+    zero = logits.new_zeros(()).expand_as(logits)
+    own_logits = logits[assignment.image, assignment.anchor, truth.labels]
+    classes = F.binary_cross_entropy_with_logits(logits, zero, reduction="sum")
+    classes = classes - (quality * own_logits).sum()
 
     overlap = complete_iou(chosen.boxes_px() / chosen.strides, truth.boxes / chosen.strides)
     reach_px = [chosen.anchors_px - truth.boxes[:, :2], truth.boxes[:, 2:] - chosen.anchors_px]
@@ -82,19 +88,20 @@ def aleatoric_loss(
     output: HeadOutput,
     targets: Targets,
     assignment: Assignment,
-    coupled: bool = False,
+    config: AleatoricConfig,
     average: Average = lambda x: x,
 ) -> Tensor:
     """Eq. 4.7, averaged over the assigned anchors. It never moves the predicted boxes directly."""
     index = assignment.image, assignment.anchor
     chosen = output.map(Tensor.detach)[index]
-    if coupled:
+    if config.coupled:
         chosen = replace(chosen, box_features=output.box_features[index])
-    residual_grid = (targets.boxes[assignment.target] - chosen.boxes_px()) / chosen.strides
+    truth, boxes = targets.boxes[assignment.target], chosen.boxes_px()
+    residual_grid = (truth - boxes) / chosen.strides
     if head.coordinates == "xywh":
         residual_grid = to_xywh(residual_grid)
     loss = heteroscedastic(residual_grid, head(chosen)).mean(1)
-    weights = assignment.positive.float()
+    weights = (assignment.positive & (iou(truth, boxes) >= config.min_iou)).float()
     return (weights * loss).sum() / average(weights.sum()).clamp(min=1)
 
 

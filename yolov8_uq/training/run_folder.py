@@ -12,6 +12,7 @@ from yolov8_uq.errors import InputError, require
 from yolov8_uq.files import write_text
 from yolov8_uq.model.checkpoint import read_checkpoint, save_model
 from yolov8_uq.provenance import record_run
+from yolov8_uq.settings import differences
 from yolov8_uq.training.config import TrainConfig
 from yolov8_uq.training.step import Learner
 
@@ -32,14 +33,10 @@ class RunFolder:
         training = checkpoint.get("training")
         if not training:
             raise InputError(f"{self.checkpoint}: exists and cannot be resumed; choose another out")
-        changes = [
-            f"{name} was {value!r} and is now {self.identity.get(name)!r}"
-            for name, value in training["identity"].items()
-            if self.identity.get(name) != value
-        ]
+        changes = differences(training["identity"], self.identity)
         require(
             not changes,
-            f"{self.config.out}: holds a run with other settings ({'; '.join(changes)}); "
+            f"{self.config.out}: holds a run with other settings ({changes}); "
             "restore them to resume it, or choose another out",
         )
         self.history = training["history"]
@@ -69,4 +66,6 @@ class RunFolder:
         writer.writerows(self.history)
         write_text(self.config.out / "history.csv", table.getvalue())
         state = {"identity": self.identity, "history": self.history}
-        save_model(learner.average.model, self.checkpoint, {**state, "learner": learner.state_dict()})
+        save_model(
+            learner.average.model, self.checkpoint, {**state, "learner": learner.state_dict()}
+        )

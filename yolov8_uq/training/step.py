@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from yolov8_uq.data.letterbox import network_input
 from yolov8_uq.data.loader import Batch
 from yolov8_uq.errors import require
-from yolov8_uq.hardware import World, resolve_dtype
+from yolov8_uq.hardware import World, resolve_dtype, reuse_freed_memory
 from yolov8_uq.model.blocks import cast_convolutions
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.seeding import derive_seed, seeded
@@ -35,11 +35,12 @@ class Objective(nn.Module):
         with torch.autocast(pixels.device.type, self.dtype, enabled=self.dtype != torch.float32):
             output = self.predict(network_input(pixels, self.dtype))
         assignment = assign(output, targets, self.config.loss.min_side_px)
-        terms = detection_losses(output, targets, assignment, self.world.mean)
+        terms = {}
+        if self.config.freeze != "detector":
+            terms = detection_losses(output, targets, assignment, self.world.mean)
         if head := self.model.aleatoric:
-            coupled = self.config.aleatoric.coupled
             terms["aleatoric"] = aleatoric_loss(
-                head, output, targets, assignment, coupled, self.world.mean
+                head, output, targets, assignment, self.config.aleatoric, self.world.mean
             )
         anchors = assignment.quality.new_zeros(len(targets))
         anchors.index_add_(0, assignment.target, assignment.positive.float())
@@ -54,6 +55,8 @@ class Learner:
         self, model: Detector, config: TrainConfig, world: World, steps_per_epoch: int
     ) -> None:
         self.config, self.world, self.steps_per_epoch = config, world, steps_per_epoch
+        if world.device.type == "cpu":
+            reuse_freed_memory()
         self.model = cast_convolutions(model.to(world.device))
         if config.sync_batchnorm:
             require(world.device.type == "cuda", "sync_batchnorm works only on GPUs")
@@ -77,8 +80,7 @@ class Learner:
         epoch = self.steps_taken / self.steps_per_epoch
         apply_schedule(self.optimizer, config.optimizer, epoch, config.epochs)
         weights = {"box": config.loss.box, "classes": config.loss.classes, "dfl": config.loss.dfl}
-        if self.model.aleatoric:
-            weights["aleatoric"] = config.aleatoric.weight_at(epoch)
+        weights["aleatoric"] = config.aleatoric.weight_at(epoch)
 
         means: dict[str, Tensor] = {}
         with seeded(derive_seed(config.seed, "dropout", self.steps_taken, self.world.rank), device):
@@ -87,7 +89,7 @@ class Learner:
                     terms = self.objective(
                         pixels.to(device, non_blocking=True), targets.to(device, non_blocking=True)
                     )
-                    loss = torch.stack([w * terms[name] for name, w in weights.items()]).sum()
+                    loss = torch.stack([weights[n] * terms[n] for n in terms if n in weights]).sum()
                     # YOLOv8's rates are meant for the sum over a batch, not the mean.
                     self.scaler.scale(loss * (config.batch_size / len(batches))).backward()
                 for name, term in terms.items():

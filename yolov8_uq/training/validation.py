@@ -1,9 +1,5 @@
 """mAP during training, shared out over the ranks."""
 
-from dataclasses import replace
-
-import torch
-
 from yolov8_uq.data.chunks import Chunks
 from yolov8_uq.data.corruptions import CLEAN
 from yolov8_uq.data.dataset import Dataset
@@ -22,8 +18,7 @@ def validate(model: Detector, dataset: Dataset, world: World, workers: int = 0) 
     parts = []
     loaded = in_workers(chunks, [(CLEAN, chunk) for chunk in mine], workers)
     for chunk, images in zip(mine, loaded, strict=True):
-        found = predictor.sample_for_map(images)[1].to("cpu")
-        parts.append(replace(found, image=torch.from_numpy(chunks.indices[chunk])[found.image]))
+        parts.append(chunks.renumber(predictor.sample_for_map(images)[1], chunk))
     found = Boxes.cat([part for of_rank in world.gather(parts) for part in of_rank])
     scores = coco_map(found, dataset.truth, len(dataset), len(dataset.classes))
     return {name: scores[name] for name in ("map", "map50")}

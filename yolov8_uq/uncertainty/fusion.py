@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from yolov8_uq.boxes import Coordinates, variances
+from yolov8_uq.boxes import Coordinates, iou, variances
 from yolov8_uq.errors import require
 from yolov8_uq.structures import Boxes, Detections, Samples
 from yolov8_uq.uncertainty.measures import Clusters, Entropy
@@ -68,6 +68,8 @@ def fuse(
         aleatoric_cov=aleatoric_cov,
         epistemic_cov=epistemic_cov,
         dfl_variance=clusters.mean(samples.dfl_variance),
+        anchor_spread=clusters.mean(samples.anchor_spread),
+        anchor_score=clusters.mean(samples.anchor_score),
         aleatoric_box=variances(aleatoric_cov, config.aleatoric_coordinates).mean(1),
         epistemic_box=variances(epistemic_cov).mean(1),
         aleatoric_class=aleatoric_class,
@@ -91,6 +93,20 @@ def fuse_by_label(samples: Samples, config: FusionConfig, max_boxes: int = 300) 
         scores=scores * support if config.absent == "zero" else scores,
     )
     return found[_best(found, support >= config.consensus, max_boxes)]
+
+
+def cluster_faults(samples: Samples, config: FusionConfig, confidence: float) -> tuple[Tensor, ...]:
+    """For each cluster with consensus: its image, and whether it has single linkage's two faults.
+
+    These are holding several boxes of one sample, and reaching a box only by way of others.
+    """
+    samples = samples[samples.scores > config.sample_threshold(confidence)]
+    clusters, support = _cluster(samples, samples.image, config)
+    far = iou(samples.boxes, samples.boxes[clusters.leaders][clusters.ids]) < config.iou
+    repeated = clusters.sizes > (support * samples.count).round()
+    chained = clusters.ids[far].bincount(minlength=len(support)) > 0
+    columns = samples.image[clusters.leaders], repeated, chained
+    return tuple(column[support >= config.consensus] for column in columns)
 
 
 def _cluster(samples: Samples, group: Tensor, config: FusionConfig) -> tuple[Clusters, Tensor]:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torchvision.ops import nms
 
 from yolov8_uq.structures import Samples
+from yolov8_uq.uncertainty.overlaps import overlaps_between
 from yolov8_uq.uncertainty.segments import top_within
 
 MAX_CANDIDATES = 30_000
@@ -34,7 +35,27 @@ def suppress(
     group = view[keep] * candidates.class_probs.shape[1] + labels[keep]
     keep = keep[_survivors(candidates.boxes[row[keep]], group, iou_threshold)]
     keep = keep[top_within(view[keep], scores[keep], max_boxes)]
-    return replace(candidates[row[keep]], labels=labels[keep], scores=scores[keep])
+    kept = replace(candidates[row[keep]], labels=labels[keep], scores=scores[keep])
+    return kept if multi_label else _poll(kept, candidates[row], iou_threshold)
+
+
+def _poll(kept: Samples, candidates: Samples, iou_threshold: float) -> Samples:
+    """Record how closely, and how confidently, the anchors that each box suppresses agree with it."""
+    classes = kept.class_probs.shape[1]
+    groups = ((x.image * x.count + x.sample) * classes + x.labels for x in (kept, candidates))
+    votes, score_sum = torch.zeros_like(kept.scores), torch.zeros_like(kept.scores)
+    spread_sum = torch.zeros_like(kept.boxes)
+    for box, voter, _ in overlaps_between(kept.boxes, candidates.boxes, *groups, iou_threshold):
+        score = candidates.scores[voter]
+        distance = (candidates.boxes[voter] - kept.boxes[box]).abs()
+        votes.index_add_(0, box, torch.ones_like(score))
+        score_sum.index_add_(0, box, score)
+        spread_sum.index_add_(0, box, score[:, None] * distance)
+    return replace(
+        kept,
+        anchor_spread=(spread_sum / score_sum[:, None]).nan_to_num(0),
+        anchor_score=(score_sum / votes).where(votes > 0, kept.scores),
+    )
 
 
 def _survivors(boxes: Tensor, group: Tensor, iou_threshold: float) -> Tensor:

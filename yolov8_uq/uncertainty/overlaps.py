@@ -1,6 +1,6 @@
 """Finding all pairs of boxes that overlap, in many images at once, without trying every pair."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -47,6 +47,23 @@ def overlapping_pairs(
         hits = (overlap >= threshold).nonzero()[:, 0]
         yield i.index_select(0, hits), j.index_select(0, hits), overlap.index_select(0, hits)
         first_row, first_pair = last_row, last_pair
+
+
+def overlaps_between(
+    a: Tensor, b: Tensor, a_group: Tensor, b_group: Tensor, threshold: float
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Yield (row of a, row of b, IoU), in pieces and in order, for the pairs within each group."""
+    groups, order = b_group.sort(stable=True)
+    start = torch.searchsorted(groups, a_group) + len(a)
+    stop = torch.searchsorted(groups, a_group, right=True) + len(a)
+    for i, j, overlap in overlapping_pairs(torch.cat([a, b[order]]), start, stop, threshold):
+        yield i, order[j - len(a)], overlap
+
+
+def join_pairs(pieces: Iterable[tuple[Tensor, ...]], like: Tensor) -> tuple[Tensor, ...]:
+    """The pieces of (i, j, value) as three tensors, with `like`'s device if there are none."""
+    none = like.new_empty(0)
+    return tuple(map(torch.cat, zip((none.long(), none.long(), none), *pieces, strict=True)))
 
 
 def _columns(edges: Tensor, index: Tensor) -> Tensor:

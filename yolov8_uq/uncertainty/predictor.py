@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from os import PathLike
-from typing import Any, Literal, TypeVar
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -18,24 +19,24 @@ from yolov8_uq.boxes import area, clip
 from yolov8_uq.data.images import ImageSource, Pixels, read_image
 from yolov8_uq.data.letterbox import Letterbox, network_input
 from yolov8_uq.errors import require
-from yolov8_uq.hardware import Precision, resolve_device, resolve_dtype
+from yolov8_uq.hardware import Precision, resolve_device, resolve_dtype, reuse_freed_memory
 from yolov8_uq.model.blocks import cast_convolutions
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.model.spec import check_image_size
 from yolov8_uq.seeding import derive_seed
-from yolov8_uq.structures import Boxes, Detections, Samples, Targets
+from yolov8_uq.structures import Boxes, Detections, Samples
+from yolov8_uq.uncertainty.calibration import Calibration
 from yolov8_uq.uncertainty.fusion import FusionConfig, fuse, fuse_by_label
 from yolov8_uq.uncertainty.nms import suppress
 from yolov8_uq.uncertainty.samplers import Sampler, as_sampler
+from yolov8_uq.uncertainty.segments import sort_within
 
 MAP_CONFIDENCE = 0.001
 _BATCH_PIXELS = {"cpu": 4 * 640**2, "cuda": 32 * 640**2}
 _WINDOW_PIXELS = 2**25  # read ahead, to find images of equal shape
 
-R = TypeVar("R", bound=Targets)
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PredictConfig:
     confidence: float = 0.25
     """Report detections that score above this."""
@@ -76,11 +77,14 @@ class Predictor:
         source: Detector | Sampler,
         config: PredictConfig | None = None,
         *,
+        calibration: Calibration | str | PathLike[str] | None = None,
         device: str | torch.device = "auto",
         **settings: Any,
     ) -> None:
         self.config = replace(config or PredictConfig(), **settings)
         self.device = resolve_device(device)
+        if self.device.type == "cpu":
+            reuse_freed_memory()
         self.dtype = resolve_dtype(self.config.precision, self.device)
         sampler = copy.deepcopy(source) if isinstance(source, Sampler) else as_sampler(source)
         self.sampler = cast_convolutions(sampler.to(self.device), self.dtype)
@@ -88,6 +92,28 @@ class Predictor:
         self.image_size = self.config.image_size or sampler.spec.image_size
         fitting = max(1, _BATCH_PIXELS[self.device.type] // self.image_size**2)
         self.batch_size = self.config.batch_size or fitting
+        if isinstance(calibration, str | PathLike):
+            calibration = Calibration.load(Path(calibration))
+        self.calibration = calibration
+        if calibration:
+            calibration.check(self.identity, self.config.confidence)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What decides the detections, apart from the confidence threshold, seed and precision."""
+        config = self.config
+        settings = {
+            "nms_iou": config.nms_iou,
+            "max_boxes": config.max_boxes,
+            "padding": config.padding,
+        }
+        fusion = {f"fusion.{name}": value for name, value in vars(config.fusion).items()}
+        return {"sampler": self.sampler.identity, "image_size": self.image_size} | settings | fusion
+
+    @property
+    def fusion_confidence(self) -> float:
+        """A calibration needs the weaker boxes that it was fitted beside, whatever is reported."""
+        return self.calibration.confidence if self.calibration else self.config.confidence
 
     def __call__(self, images: Iterable[ImageSource] | ImageSource) -> list[Detections]:
         """One `Detections` per image, in order, on the CPU."""
@@ -100,32 +126,36 @@ class Predictor:
         sources: Any = [images] if one else images
         pixels, first = map(read_image, sources), 0
         while window := _take(pixels):
-            found = self.fuse(self.sample(window))
-            found = replace(found, image=found.image + first).to("cpu")
-            yield from found.by_image(first, first + len(window))
+            config = self.config
+            found = fuse(
+                self.sample(window), config.fusion, self.fusion_confidence, config.max_boxes
+            )
+            found = found.to("cpu")
+            if self.calibration:
+                found = self.calibration.apply(found, self._sizes(window).cpu(), config.confidence)
+                found = found[sort_within(found.image, found.scores)]
+            found = replace(found, image=found.image + first)
+            yield from (found[rows] for rows in found.image_slices(first, first + len(window)))
             first += len(window)
 
     @torch.no_grad()
     def sample(self, images: Sequence[Pixels]) -> Samples:
         """Each sample's boxes after NMS, in the images' own pixels."""
-        threshold = self.config.fusion.sample_threshold(self.config.confidence)
+        threshold = self.config.fusion.sample_threshold(self.fusion_confidence)
         sizes = self._sizes(images)
         parts = [self._suppress(c, threshold, sizes) for c in self._candidates(images, threshold)]
-        return _in_image_order(parts)
+        return Samples.merge(parts)
 
     @torch.no_grad()
     def sample_for_map(self, images: Sequence[Pixels]) -> tuple[Samples, Boxes]:
         """`sample`, and from the same passes the fused low-scoring boxes that mAP is taken on."""
-        threshold = self.config.fusion.sample_threshold(self.config.confidence)
+        threshold = self.config.fusion.sample_threshold(self.fusion_confidence)
         sizes, samples, ranked = self._sizes(images), [], []
         for candidates in self._candidates(images, min(threshold, MAP_CONFIDENCE)):
             samples.append(self._suppress(candidates, threshold, sizes))
             every_label = self._suppress(candidates, MAP_CONFIDENCE, sizes, multi_label=True)
             ranked.append(fuse_by_label(every_label, self.config.fusion, self.config.max_boxes))
-        return _in_image_order(samples), _in_image_order(ranked)
-
-    def fuse(self, samples: Samples) -> Detections:
-        return fuse(samples, self.config.fusion, self.config.confidence, self.config.max_boxes)
+        return Samples.merge(samples), Boxes.merge(ranked)
 
     def _candidates(self, images: Sequence[Pixels], min_score: float) -> Iterator[Samples]:
         """The sampler's output, batch by batch. Only images of one padded shape share a batch."""
@@ -174,9 +204,5 @@ def _to_original(found: Samples, indices: list[int], fits: list[Letterbox]) -> S
         boxes=(found.boxes - offset) / gain,
         aleatoric_cov=found.aleatoric_cov / (gain[:, :, None] * gain[:, None, :]),
         dfl_variance=found.dfl_variance / gain.square(),
+        anchor_spread=found.anchor_spread / gain,
     )
-
-
-def _in_image_order(parts: list[R]) -> R:
-    rows = type(parts[0]).cat(parts)
-    return rows[rows.image.argsort(stable=True)]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from yolov8_uq.structures import Samples
 from yolov8_uq.uncertainty.clustering import cluster_boxes
-from yolov8_uq.uncertainty.overlaps import overlapping_pairs, sweep_order
+from yolov8_uq.uncertainty.overlaps import join_pairs, overlapping_pairs, sweep_order
 from yolov8_uq.uncertainty.segments import top_within
 
 # Boxes with different labels are one object only if they all but coincide, so that a rider
@@ -48,20 +48,21 @@ def matching(samples: Samples, group: Tensor, iou_threshold: float) -> Tensor:
     return (leader == row).cumsum(0)[leader] - 1
 
 
-def _links(samples: Samples, group: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
+def _links(samples: Samples, group: Tensor, threshold: float) -> tuple[Tensor, ...]:
     """All pairs that could be one object: the stronger box, the weaker, and how well they fit."""
     order, stop = sweep_order(samples.boxes, group, threshold)
     start = torch.arange(1, len(order) + 1, device=order.device)
-    links = [(order[:0], order[:0], samples.scores[:0])]
+    links = []
     for i, j, overlap in overlapping_pairs(samples.boxes[order], start, stop, threshold):
         i, j = order[i], order[j]
         same_label = samples.labels[i] == samples.labels[j]
-        keep = (samples.sample[i] != samples.sample[j]) & (same_label | (overlap >= OTHER_LABEL_IOU))
+        keep = (samples.sample[i] != samples.sample[j]) & (
+            same_label | (overlap >= OTHER_LABEL_IOU)
+        )
         i, j, affinity = i[keep], j[keep], (overlap + same_label)[keep]
         first = samples.scores[i] >= samples.scores[j]
         links.append((i.where(first, j), j.where(first, i), affinity))
-    strong, weak, affinity = map(torch.cat, zip(*links, strict=True))
-    return strong, weak, affinity
+    return join_pairs(links, samples.scores)
 
 
 RULES: dict[str, Callable[[Samples, Tensor, float], Tensor]] = {

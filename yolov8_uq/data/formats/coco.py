@@ -62,7 +62,10 @@ def read_segmentations(dataset: Dataset) -> list[Any]:
         return [None] * len(dataset.truth)
     masks: dict[str, list[Any]] = {_key(id): [] for id in dataset.ids.tolist()}
     for annotation in _load(dataset.source).get("annotations", []):
-        masks[_key(annotation["image_id"])].append(annotation.get("segmentation") or None)
+        mask = annotation.get("segmentation")
+        if isinstance(mask, list):
+            mask = [polygon for polygon in mask if isinstance(polygon, list) and len(polygon) >= 6]
+        masks[_key(annotation["image_id"])].append(mask or None)
     return [mask for image in masks.values() for mask in image]
 
 

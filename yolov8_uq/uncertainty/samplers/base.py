@@ -14,12 +14,17 @@ from yolov8_uq.structures import Samples
 
 
 class Sampler(nn.Module, ABC):
-    """Looks at a batch `count` times, each time with other weights, masks or pixels."""
+    """Looks at a batch `count` times, each time with other weights, masks or pixels.
 
-    def __init__(self, spec: ModelSpec, count: int) -> None:
+    `identity` names everything that decides the samples, so that stored ones and calibrations are
+    never used with another sampler.
+    """
+
+    def __init__(self, spec: ModelSpec, count: int, identity: str) -> None:
         super().__init__()
         self.spec = spec
         self.count = count
+        self.identity = identity
 
     @abstractmethod
     def forward(self, images: Tensor, min_score: float, seeds: Sequence[int]) -> Samples:
@@ -39,7 +44,7 @@ class SinglePass(Sampler):
     """One deterministic pass: aleatoric uncertainty only."""
 
     def __init__(self, model: Detector) -> None:
-        super().__init__(model.spec, count=1)
+        super().__init__(model.spec, count=1, identity=model.fingerprint())
         self.model = model.for_inference()
 
     def forward(self, images: Tensor, min_score: float, seeds: Sequence[int]) -> Samples:
@@ -71,5 +76,7 @@ def read_out(model: Detector, dense: Sequence[tuple[Tensor, Tensor]], min_score:
         class_probs=class_probs,
         aleatoric_cov=model.aleatoric_cov_px(output),
         dfl_variance=output.dfl_variance_grid() * output.strides.square(),
+        anchor_spread=scores.new_zeros(len(scores), 4),
+        anchor_score=scores,
         count=1,
     )

@@ -3,16 +3,14 @@
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import combinations
 
-import torch
 from torch import Tensor, nn
 
 from yolov8_uq.errors import require
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.seeding import derive_seed
 from yolov8_uq.structures import Samples
-from yolov8_uq.uncertainty.samplers.base import Sampler, SinglePass, as_sampler
+from yolov8_uq.uncertainty.samplers.base import Sampler, as_sampler
 
 
 class Ensemble(Sampler):
@@ -26,9 +24,11 @@ class Ensemble(Sampler):
                 member.spec.classes == samplers[0].spec.classes,
                 f"ensemble member {index} has other classes than member 0, or another order",
             )
-        super().__init__(samplers[0].spec, count=sum(member.count for member in samplers))
+        identities = [member.identity for member in samplers]
+        count = sum(member.count for member in samplers)
+        super().__init__(samplers[0].spec, count, f"ensemble({', '.join(identities)})")
         self.members = nn.ModuleList(samplers)
-        if any(_identical(a, b) for a, b in combinations(samplers, 2)):
+        if len(set(identities)) < len(identities):
             warnings.warn(
                 "some ensemble members are identical, so epistemic uncertainty will be too low",
                 stacklevel=2,
@@ -41,8 +41,3 @@ class Ensemble(Sampler):
             parts.append(replace(part, sample=part.sample + first, count=self.count))
             first += part.count
         return Samples.cat(parts)
-
-
-def _identical(a: Sampler, b: Sampler) -> bool:
-    deterministic = isinstance(a, SinglePass) and isinstance(b, SinglePass)
-    return deterministic and all(map(torch.equal, a.parameters(), b.parameters()))

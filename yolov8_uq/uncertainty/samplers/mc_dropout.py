@@ -27,21 +27,21 @@ class MCDropout(Sampler):
     def __init__(
         self,
         model: Detector,
-        site: str | Sequence[str] | None = None,
+        site: str | tuple[str, ...] | None = None,
         p: float | None = None,
         samples: int = 20,
         kind: str | None = None,
     ) -> None:
         require(samples >= 1, f"samples must be at least 1, not {samples}")
-        sites = None if site is None else (site,) if isinstance(site, str) else tuple(site)
-        dropout = DropoutSettings(sites, p, kind).over(model.spec.dropout)
+        dropout = DropoutSettings(site, p, kind).over(model.spec.dropout)
         require(dropout, "there is no dropout to sample; ask for some, as in site='head', p=0.3")
+        identity = f"{model.fingerprint()} x {samples} with {dropout}"
         model = model.for_inference()
         model.set_dropout(dropout)
         for module in model.modules():
             if isinstance(module, Dropout):
                 module.train()
-        super().__init__(model.spec, samples)
+        super().__init__(model.spec, samples, identity)
         self.model = model
         self.shared, self.random = split_at_dropout(_DensePart(model))
 

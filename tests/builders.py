@@ -1,0 +1,95 @@
+"""Small inputs that many tests need."""
+
+import cv2
+import numpy as np
+import torch
+
+from yolov8_uq.model.detector import Detector
+from yolov8_uq.model.spec import ModelSpec
+from yolov8_uq.seeding import seeded
+from yolov8_uq.structures import Boxes, Samples, Truth
+
+
+def blotches(width=96, height=64, seed=0):
+    """A smooth random RGB image."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (9, 9, 3), dtype=np.uint8)
+    return cv2.resize(coarse, (width, height), interpolation=cv2.INTER_CUBIC)
+
+
+@torch.no_grad()
+def enliven(network, size=128):
+    """Randomise every BatchNorm about the statistics that keep a signal alive through the net."""
+    norms = [m for m in network.modules() if isinstance(m, torch.nn.BatchNorm2d)]
+    for norm in norms:
+        norm.weight.uniform_(0.3, 0.7)
+        norm.bias.normal_(0.5, 0.3)
+        norm.momentum = 1.0
+    pixels = torch.from_numpy(np.stack([blotches(size, size, seed) for seed in range(4)]))
+    network.train()(pixels.permute(0, 3, 1, 2) / 255)
+    for norm in norms:
+        norm.running_mean += 0.1 * norm.running_var.sqrt() * torch.randn_like(norm.running_mean)
+        norm.running_var *= torch.empty_like(norm.running_var).uniform_(0.9, 1.3)
+        norm.momentum = 0.03
+    return network.eval()
+
+
+@torch.no_grad()
+def excite(box_out, class_out):
+    """Make a head's last layers give small boxes, some of which score above 0.25."""
+    box_out.weight *= 4
+    box_out.bias.copy_(-0.6 * torch.arange(16.0).repeat(4))
+    class_out.weight *= 5
+    class_out.weight -= class_out.weight.mean(1, keepdim=True)
+    class_out.bias.fill_(-3.0)
+
+
+def lively_model(seed=0, classes=("a", "b", "c"), **spec):
+    """An untrained detector that nevertheless detects things."""
+    with seeded(seed), torch.no_grad():
+        model = Detector(ModelSpec(classes, **{"image_size": 96, **spec}))
+        for boxes, labels in zip(model.head.boxes, model.head.classes, strict=True):
+            excite(boxes.out, labels.out)
+        if model.aleatoric:
+            model.aleatoric.out.weight.normal_(0, 0.3)
+        return enliven(model)
+
+
+def make_samples(rows, count):
+    """Samples of one image from rows of (sample, box, class probabilities[, edge variances])."""
+    probs = torch.tensor([row[2] for row in rows], dtype=torch.float32)
+    variance = torch.tensor([row[3] if len(row) > 3 else [1] * 4 for row in rows]).float()
+    return Samples(
+        image=torch.zeros(len(rows), dtype=torch.long),
+        boxes=torch.tensor([row[1] for row in rows], dtype=torch.float32),
+        labels=probs.argmax(1),
+        scores=probs.amax(1),
+        sample=torch.tensor([row[0] for row in rows]),
+        class_probs=probs,
+        aleatoric_cov=torch.diag_embed(variance),
+        dfl_variance=variance,
+        anchor_spread=torch.zeros_like(variance),
+        anchor_score=probs.amax(1),
+        count=count,
+    )
+
+
+def make_truth(boxes, labels=None, image=None, crowd=None):
+    boxes = torch.as_tensor(boxes, dtype=torch.float32).reshape(-1, 4)
+    zeros = [0] * len(boxes)
+    return Truth(
+        image=torch.as_tensor(zeros if image is None else image, dtype=torch.long),
+        boxes=boxes,
+        labels=torch.as_tensor(zeros if labels is None else labels, dtype=torch.long),
+        crowd=torch.as_tensor(zeros if crowd is None else crowd).bool(),
+        area=(boxes[:, 2:] - boxes[:, :2]).prod(1),
+    )
+
+
+def make_boxes(boxes, scores, labels=None, image=None):
+    rows = make_truth(boxes, labels, image)
+    return Boxes(rows.image, rows.boxes, rows.labels, torch.as_tensor(scores, dtype=torch.float32))
+
+
+def assert_same_rows(a, b, **tolerance):
+    """Every field agrees: exactly, unless a tolerance is given."""
+    torch.testing.assert_close(a.tensors(), b.tensors(), **(tolerance or {"rtol": 0, "atol": 0}))

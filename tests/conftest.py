@@ -1,0 +1,37 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.builders import lively_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def assets():
+    """The folder of real data and weights. Once it is named, a missing file is a failure."""
+    folder = os.environ.get("YOLOV8_UQ_ASSETS")
+    if not folder:
+        pytest.skip("needs real data and weights: set YOLOV8_UQ_ASSETS")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def coco_weights(assets):
+    return assets / "weights" / "yolov8n-coco-w8.pt"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def model():
+    return lively_model()

@@ -1,0 +1,62 @@
+"""COCO's mAP under the bootstrap. Running the evaluator on each resample would take hours."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from yolov8_uq.metrics.bootstrap import Bootstrap, Estimate
+from yolov8_uq.metrics.matching import Matcher
+from yolov8_uq.structures import Boxes, Truth
+from yolov8_uq.uncertainty.segments import sort_within, top_within
+
+_IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10).tolist()
+_RECALLS = torch.from_numpy(np.linspace(0, 1, 101))
+_MOST_PER_CLASS_AND_IMAGE = 100
+
+
+def resampled_map(
+    found: Boxes, truth: Truth, classes: int, bootstrap: Bootstrap
+) -> dict[str, Estimate]:
+    found = found[
+        top_within(found.image * classes + found.labels, found.scores, _MOST_PER_CLASS_AND_IMAGE)
+    ]
+    found = found[sort_within(found.labels, found.scores)]
+    matcher = Matcher(found, truth)
+    matches = [matcher.at(threshold) for threshold in _IOU_THRESHOLDS]
+    correct = torch.stack([m.correct for m in matches], dim=1)
+    ignored = torch.stack([m.ignored for m in matches], dim=1)
+    objects = bootstrap.totals_by(truth.labels, classes, truth.image, ~truth.crowd)
+
+    sizes = found.labels.bincount(minlength=classes).tolist()
+    by_class = zip(
+        objects.T, *(t.split(sizes) for t in (found.image, correct, ignored)), strict=True
+    )
+    precision = torch.stack([_class_precision(*one, bootstrap) for one in by_class], dim=1)
+    precision = precision.masked_fill((objects == 0)[..., None], torch.nan).nanmean(1)
+    return {"map": precision.mean(1), "map50": precision[:, 0]}
+
+
+def _class_precision(
+    objects: Tensor, image: Tensor, correct: Tensor, ignored: Tensor, bootstrap: Bootstrap
+) -> Tensor:
+    """[1 + resamples, thresholds] the average precision of one class's ranked detections."""
+    result = torch.zeros(len(objects), correct.shape[1], dtype=torch.float64)
+    # Most detections are wrong at every threshold; only their count between the others matters.
+    marks = (correct | ignored).any(1).nonzero()[:, 0]
+    if len(marks) == 0:
+        return result
+    stretch = torch.searchsorted(marks, torch.arange(len(image)))
+    ranked = bootstrap.totals_by(stretch, len(marks) + 1, image, torch.ones(len(image)))
+    ranked, weights = ranked.contiguous().cumsum(1), bootstrap.weights[:, image[marks]]
+    recalls = _RECALLS.repeat(len(objects), 1)
+    for threshold, (hit, skip) in enumerate(zip(correct[marks].T, ignored[marks].T, strict=True)):
+        at = hit.nonzero()[:, 0].expand(len(objects), -1)
+        hits, judged = weights.gather(1, at).cumsum(1), ranked.gather(1, at)
+        if skip.any():
+            judged -= (weights * skip).cumsum(1).gather(1, at)
+        best_from_here = (hits / judged.clamp(min=1)).flip(1).cummax(1).values.flip(1)
+        reached = torch.searchsorted(hits / objects[:, None].clamp(min=1), recalls)
+        result[:, threshold] = (
+            torch.nn.functional.pad(best_from_here, (0, 1)).gather(1, reached).mean(1)
+        )
+    return result

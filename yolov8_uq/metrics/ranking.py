@@ -1,0 +1,42 @@
+"""How well a measure of uncertainty puts errors first."""
+
+import torch
+from torch import Tensor
+
+from yolov8_uq.metrics.bootstrap import Bootstrap, Estimate
+
+
+class Ranking:
+    """Scores measures against fixed errors. Rows that tie count as coming in every order."""
+
+    def __init__(self, image: Tensor, wrong: Tensor, error: Tensor, bootstrap: Bootstrap) -> None:
+        self.image, self.bootstrap = image, bootstrap
+        self.outcomes = torch.stack([wrong.double(), error.double()], dim=1)
+        self.rows, self.wrong = bootstrap.total(image), bootstrap.total(image, wrong)
+        self.error = bootstrap.total(image, error)
+        self.ideal = self._rank_sums(error)[:, 1]
+
+    def __call__(self, uncertainty: Tensor) -> tuple[Estimate, Estimate]:
+        """The AUROC and the AUSE.
+
+        AUROC is the chance that a wrong row is more uncertain than a right one. AUSE is the area
+        between two curves of the share of the total error that remains as rows are removed:
+        by uncertainty, and by true error.
+        """
+        of_wrong, of_error = self._rank_sums(uncertainty).unbind(1)
+        pairs = self.wrong * (self.rows - self.wrong)
+        auroc = (of_wrong - self.wrong.square() / 2) / pairs.where(pairs > 0, torch.nan)
+        return auroc, (self.ideal - of_error) / (self.rows * self.error)
+
+    def _rank_sums(self, uncertainty: Tensor) -> Tensor:
+        """[1 + resamples, 2] each outcome summed over rows, times the weight ranked below the row."""
+        values, order = uncertainty.sort()
+        first, last = (torch.searchsorted(values, values, right=right) for right in (False, True))
+        outcomes, sums = self.outcomes[order], []
+        for weights in self.bootstrap.row_weights(self.image[order]):
+            below = torch.nn.functional.pad(weights.cumsum(1), (1, 0))
+            ranks = below.gather(1, first.expand_as(weights)) + below.gather(
+                1, last.expand_as(weights)
+            )
+            sums.append(ranks.mul_(weights) @ outcomes / 2)
+        return torch.cat(sums)

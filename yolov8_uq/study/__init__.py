@@ -1,0 +1,1 @@
+"""The jobs that put the parts together: evaluate, calibrate, predict, report and the demo."""

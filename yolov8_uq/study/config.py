@@ -1,0 +1,52 @@
+"""The settings of an evaluation."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from yolov8_uq.data.corruptions import SEVERITIES, Condition, conditions
+from yolov8_uq.errors import require
+from yolov8_uq.metrics.coco_map import Backend
+from yolov8_uq.settings import part_of, several
+from yolov8_uq.uncertainty.methods import MethodConfig, PredictorJob
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyConfig(PredictorJob):
+    """Score methods on clean and corrupted images. Run the same command again to resume."""
+
+    data: Path
+    """A data.yaml, a COCO JSON file, or the root folder of a COCO, YOLO or VOC data set."""
+    out: Path
+    """The study's folder."""
+    split: str = "val"
+    """The split to score on."""
+    name: str | None = None
+    """The name of the method that weights gives; by default single, ensemble or mc_dropout."""
+    methods: dict[str, MethodConfig] = field(default_factory=dict)
+    """Several methods by name, each with its own weights, dropout, samples and calibration."""
+    corruptions: tuple[str, ...] | str = ()
+    """Names of corruptions, or the groups thesis (4), benchmark (15) and all (19)."""
+    severities: tuple[int, ...] | int = SEVERITIES
+    """From 1 to 5. Clean images are always scored."""
+    resamples: int = 500
+    """Bootstrap resamples of the images, behind each interval."""
+    pdq_truth: Literal["masks", "boxes"] = "masks"
+    """What PDQ takes as an object's pixels. An object without a mask always counts by its box."""
+    map_backend: Backend = "hotcoco"
+    """Who computes mAP; pycocotools is the slower reference."""
+    workers: int | None = None
+    """Processes per rank that read and corrupt images; by default none on a CPU."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.conditions()
+        require(self.resamples >= 0, "resamples cannot be negative")
+        require(self.workers is None or self.workers >= 0, "workers cannot be negative")
+        require(
+            not self.methods or (part_of(self, MethodConfig) == MethodConfig() and not self.name),
+            "with methods, each method takes its own weights, dropout, samples and calibration",
+        )
+
+    def conditions(self) -> list[Condition]:
+        return conditions(several(self.corruptions), several(self.severities))

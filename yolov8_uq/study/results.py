@@ -1,0 +1,102 @@
+"""The tables that an evaluation leaves: `results.csv` and `comparisons.csv`."""
+
+from collections.abc import Iterator
+from itertools import combinations
+from pathlib import Path
+
+import pandas as pd
+
+from yolov8_uq.data.corruptions import Condition
+from yolov8_uq.files import write_text
+from yolov8_uq.metrics.bootstrap import Estimate, summarise
+from yolov8_uq.metrics.scores import Scores
+from yolov8_uq.structures import MEASURES
+from yolov8_uq.study.text import csv_text, from_csv_text
+
+AllScores = dict[str, dict[Condition, Scores]]
+
+HEADLINE = {
+    "map": "higher",
+    "pdq": "higher",
+    "box_nll": "lower",
+    "energy_score": "lower",
+    "dece": "lower",
+    "auroc_score": "higher",
+}
+"""The scores on which methods are compared in pairs, and which direction is better."""
+
+# Each method is also compared with what it would have had for free.
+_AGAINST_BASELINES = (
+    *(("box_nll", f"box_nll_{baseline}") for baseline in ("dfl", "size")),
+    ("box_nll_aleatoric", "box_nll_dfl"),
+    *((f"auroc_{measure}", "auroc_confidence") for measure in ("score", *MEASURES)),
+)
+_INTERVAL = ["value", "low", "high"]
+
+
+def results_table(scores: AllScores) -> pd.DataFrame:
+    rows = [
+        (method, *condition, metric, *summarise(estimate))
+        for method, conditions in scores.items()
+        for condition, estimates in conditions.items()
+        for metric, estimate in estimates.items()
+    ]
+    return pd.DataFrame(rows, columns=["method", "corruption", "severity", "metric", *_INTERVAL])
+
+
+def comparisons_table(scores: AllScores) -> pd.DataFrame:
+    """Paired differences: `metric` of `method` less `other_metric` of `other_method`."""
+    rows = [(*names, *summarise(difference)) for names, difference in _differences(scores)]
+    names = ["method", "other_method", "corruption", "severity", "metric", "other_metric"]
+    return pd.DataFrame(rows, columns=[*names, *_INTERVAL])
+
+
+def _differences(scores: AllScores) -> Iterator[tuple[tuple[object, ...], Estimate]]:
+    pairs = [(a, b, metric, metric) for a, b in combinations(scores, 2) for metric in HEADLINE]
+    pairs += [(method, method, *metrics) for method in scores for metrics in _AGAINST_BASELINES]
+    for a, b, metric, other in pairs:
+        for condition, estimates in scores[a].items():
+            if metric in estimates:
+                yield (
+                    (a, b, *condition, metric, other),
+                    estimates[metric] - scores[b][condition][other],
+                )
+
+
+def write_table(table: pd.DataFrame, file: Path) -> None:
+    """A missing value is an empty cell, never 0."""
+    safe = table.map(csv_text).rename(columns=csv_text)
+    write_text(file, safe.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
+
+
+def read_table(file: Path) -> pd.DataFrame:
+    names = {"method": from_csv_text, "other_method": from_csv_text}
+    return pd.read_csv(file, converters=names, na_values=[""], keep_default_na=False)
+
+
+def overview(results: pd.DataFrame) -> str:
+    """The thesis's columns and the main scores, for a terminal."""
+    metrics = [
+        "map",
+        "detections_per_image",
+        "mean_diameter",
+        *MEASURES,
+        "box_nll",
+        "auroc_score",
+        "pdq",
+    ]
+    keys = ["method", "corruption", "severity"]
+    rows = results[results.metric.isin(metrics)]
+    table = rows.pivot(index=keys, columns="metric", values="value")
+    table = table.reindex(
+        index=pd.MultiIndex.from_frame(rows[keys].drop_duplicates()), columns=metrics
+    )
+    short = {"detections_per_image": "boxes", "mean_diameter": "diameter", "auroc_score": "auroc"}
+    short |= {m: m.replace("aleatoric", "alea").replace("epistemic", "epi") for m in MEASURES}
+    table = table.rename(columns=short).reset_index().rename_axis(columns=None)
+    return table.to_string(index=False, na_rep="-", float_format=number)
+
+
+def number(value: float) -> str:
+    """About three significant digits, without an exponent."""
+    return f"{value:.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2 if abs(value) >= 1 else 3}f}"

@@ -1,0 +1,105 @@
+"""The sample store: Parquet files, one per chunk of images, in folders that pandas reads whole.
+
+    store/KEY/samples/corruption=fog/severity=3/00012.parquet    each sample's boxes after NMS
+    store/KEY/ranked/corruption=fog/severity=3/00012.parquet     the fused boxes that mAP needs
+
+KEY is a digest of all that decides the samples, so that a file which exists is finished and valid.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor
+
+from yolov8_uq.data.corruptions import Condition
+from yolov8_uq.errors import InputError, require
+from yolov8_uq.files import atomic_write
+from yolov8_uq.structures import Boxes, Samples
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class SampleStore:
+    folder: Path
+    chunks: int
+
+    @classmethod
+    def named_after(cls, identity: dict[str, Any], study: Path, chunks: int) -> Self:
+        key = hashlib.sha256(json.dumps([VERSION, identity], sort_keys=True).encode()).hexdigest()
+        return cls(study / "store" / key[:16], chunks)
+
+    def has(self, condition: Condition, chunk: int) -> bool:
+        return all(self._file(kind, condition, chunk).exists() for kind in ("ranked", "samples"))
+
+    def bytes_of(self, condition: Condition, chunk: int) -> int:
+        return sum(self._file(k, condition, chunk).stat().st_size for k in ("ranked", "samples"))
+
+    def write(self, condition: Condition, chunk: int, samples: Samples, ranked: Boxes) -> None:
+        columns = samples.tensors()
+        # Class vectors are most of the store, and half precision holds a logit to 0.05%.
+        columns["class_logits"] = columns.pop("class_probs").logit().half()
+        _write(self._file("ranked", condition, chunk), ranked.tensors(), 1)
+        _write(self._file("samples", condition, chunk), columns, samples.count)
+
+    def samples(self, condition: Condition) -> Iterator[Samples]:
+        """The samples of one chunk after another."""
+        for chunk in range(self.chunks):
+            columns, count = _read(self._file("samples", condition, chunk))
+            # By way of float64, so that equal logits give equal probabilities wherever they lie.
+            probs = columns.pop("class_logits").double().sigmoid().float()
+            scores = columns["scores"][:, None]
+            columns["class_probs"] = probs.minimum(scores.nextafter(torch.zeros(()))).scatter_(
+                1, columns["labels"][:, None], scores
+            )
+            columns["aleatoric_cov"] = columns["aleatoric_cov"].unflatten(1, (4, 4))
+            yield Samples(**columns, count=count)
+
+    def ranked(self, condition: Condition) -> Boxes:
+        files = (self._file("ranked", condition, chunk) for chunk in range(self.chunks))
+        return Boxes.merge([Boxes(**_read(file)[0]) for file in files])
+
+    def _file(self, kind: str, condition: Condition, chunk: int) -> Path:
+        partition = f"corruption={condition.corruption}/severity={condition.severity}"
+        return self.folder / kind / partition / f"{chunk:05}.parquet"
+
+
+def _write(file: Path, columns: dict[str, Tensor], count: int) -> None:
+    arrays = {}
+    for name, column in columns.items():
+        array = pa.array(column.flatten().numpy())
+        width = column.shape[1:].numel()
+        arrays[name] = pa.FixedSizeListArray.from_arrays(array, width) if column.ndim > 1 else array
+    table = pa.table(arrays, metadata={"version": str(VERSION), "count": str(count)})
+    with atomic_write(file) as stream:
+        pq.write_table(
+            table, stream, compression="zstd", use_dictionary=False, use_byte_stream_split=True
+        )
+
+
+def _read(file: Path) -> tuple[dict[str, Tensor], int]:
+    try:
+        table = pq.ParquetFile(file).read(use_threads=False)
+    except (OSError, pa.ArrowInvalid):
+        raise InputError(f"{file}: missing or damaged; delete it and run evaluate again") from None
+    version = int(table.schema.metadata[b"version"])
+    require(version <= VERSION, f"{file}: format version {version} needs a newer yolov8_uq")
+    columns = {}
+    for name in table.column_names:
+        array = table[name].combine_chunks()
+        is_list = pa.types.is_fixed_size_list(array.type)
+        values = (
+            np.array(array.flatten()).reshape(-1, array.type.list_size)
+            if is_list
+            else np.array(array)
+        )
+        columns[name] = torch.from_numpy(values)
+    return columns, int(table.schema.metadata[b"count"])

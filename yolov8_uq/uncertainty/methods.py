@@ -1,0 +1,81 @@
+"""From the settings of a command or a study to a predictor."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from yolov8_uq.errors import require
+from yolov8_uq.model.checkpoint import load_model
+from yolov8_uq.model.dropout import DropoutSettings
+from yolov8_uq.settings import part_of, several
+from yolov8_uq.uncertainty.predictor import PredictConfig, Predictor
+from yolov8_uq.uncertainty.samplers import Ensemble, MCDropout, Sampler, SinglePass
+
+DEFAULT_SAMPLES = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodConfig:
+    weights: tuple[Path, ...] | Path = ()
+    """Checkpoints, or folders of training runs. Several make an ensemble."""
+    dropout: DropoutSettings = DropoutSettings()
+    samples: int | None = None
+    """Passes of each model that has dropout; 20 by default."""
+    aleatoric_fallback: bool = True
+    """Let the DFL variance stand in for a missing aleatoric head, instead of refusing the model."""
+    calibration: Path | None = None
+    """A file from `yolov8-uq calibrate`."""
+
+    def checkpoints(self) -> list[Path]:
+        require(self.weights, "weights is needed: name a checkpoint, or several for an ensemble")
+        files = []
+        for path in several(self.weights):
+            members = sorted(path.glob("member_*"), key=lambda run: (len(run.name), run.name))
+            files += [run / "last.pt" for run in members or [path]] if path.is_dir() else [path]
+        return files
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictorJob(PredictConfig, MethodConfig):
+    """The settings that every command with a predictor has."""
+
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+
+    def predictor(self, method: MethodConfig | None = None) -> Predictor:
+        """The predictor for `method`, or for these settings' own weights."""
+        method = method or self
+        return Predictor(
+            build_sampler(method),
+            part_of(self, PredictConfig),
+            calibration=method.calibration,
+            device=self.device,
+        )
+
+
+def build_sampler(method: MethodConfig) -> Sampler:
+    members: dict[str, Sampler] = {}
+    for file in method.checkpoints():
+        member = _member(file, method)
+        require(member.identity not in members, f"{file}: these weights are given twice")
+        first = next(iter(members.values()), member)
+        require(
+            member.spec.classes == first.spec.classes, f"{file}: has other classes than the first"
+        )
+        members[member.identity] = member
+    return member if len(members) == 1 else Ensemble(members.values())
+
+
+def _member(file: Path, method: MethodConfig) -> Sampler:
+    model = load_model(file)
+    require(
+        model.aleatoric or method.aleatoric_fallback,
+        f"{file}: has no aleatoric head; fit one with `train --weights {file} --freeze detector`",
+    )
+    if dropout := method.dropout.over(model.spec.dropout):
+        samples = DEFAULT_SAMPLES if method.samples is None else method.samples
+        return MCDropout(model, dropout.site, dropout.p, samples, dropout.kind)
+    require(
+        method.samples in (None, 1),
+        f"{file}: has no dropout to draw samples from; add --dropout.site head --dropout.p 0.3",
+    )
+    return SinglePass(model)
