@@ -6,10 +6,11 @@ from yolov8_uq.structures import Detections
 from yolov8_uq.uncertainty.clustering import cluster_boxes
 from yolov8_uq.uncertainty.fusion import FusionConfig
 from yolov8_uq.uncertainty.predictor import Predictor
-from yolov8_uq.uncertainty.samplers import Ensemble, MCDropout
+from yolov8_uq.uncertainty.samplers import TTA, Ensemble, MCDropout
 
 __version__ = "0.1.0"
 __all__ = [
+    "TTA",
     "Detections",
     "Ensemble",
     "FusionConfig",

@@ -22,6 +22,11 @@ def edge_sides(boxes: Tensor) -> Tensor:
     return sides(boxes).tile(2)
 
 
+def relative_variance(variance_px: Tensor, boxes: Tensor) -> Tensor:
+    """The mean of four edges' variances, each as a share of its side squared."""
+    return (variance_px / edge_sides(boxes).clamp(min=1).square()).mean(-1)
+
+
 def area(boxes: Tensor) -> Tensor:
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 

@@ -1,11 +1,12 @@
 """Writing files so that a crash or a full disk leaves the previous version whole."""
 
 import hashlib
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
 
 @contextmanager
@@ -23,10 +24,20 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
-    """Replace `path` with `text` in UTF-8, atomically."""
+@contextmanager
+def atomic_text(path: Path) -> Iterator[TextIO]:
+    """`atomic_write` for UTF-8 text."""
     with atomic_write(path) as file:
-        file.write(text.encode())
+        text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="", write_through=True)
+        try:
+            yield text
+        finally:
+            text.detach()
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_text(path) as file:
+        file.write(text)
 
 
 def file_digest(path: Path) -> str:

@@ -130,6 +130,16 @@ class Samples(Boxes):
     anchor_score: Tensor  # [N] their mean score; both count the box itself among them
     count: int  # T; a sample that found nothing has no row
 
+    def moved(self, gain: Tensor, shift: Tensor) -> Self:
+        """The samples with each edge at gain * edge + shift; both broadcast to [N, 4]."""
+        return replace(
+            self,
+            boxes=self.boxes * gain + shift,
+            aleatoric_cov=self.aleatoric_cov * gain[..., :, None] * gain[..., None, :],
+            dfl_variance=self.dfl_variance * gain.square(),
+            anchor_spread=self.anchor_spread * gain.abs(),
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Detections(Boxes):

@@ -47,9 +47,13 @@ class Bootstrap:
 
 
 def summarise(estimate: Estimate) -> tuple[float, float, float]:
-    """The value, and the 95% percentile interval over the resamples in which it is defined."""
+    """The value and its 95% interval, from the resamples in which it is defined.
+
+    Repeating images biases some scores (mAP and calibration errors rise), so the resamples'
+    percentiles are moved to have the value as their median.
+    """
     value, resampled = estimate[0].item(), estimate[1:][estimate[1:].isfinite()]
     if len(resampled) == 0 or not np.isfinite(value):
         return value, np.nan, np.nan
-    low, high = np.quantile(resampled.numpy(), [0.025, 0.975]).tolist()
-    return value, low, high
+    low, median, high = np.quantile(resampled.numpy(), [0.025, 0.5, 0.975]).tolist()
+    return value, value - (median - low), value + (high - median)

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from yolov8_uq.boxes import edge_sides, variances
+from yolov8_uq.boxes import area, relative_variance, variances
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.metrics.matching import CORRECT_IOU, Matcher, Matches
 from yolov8_uq.structures import MEASURES, Detections
@@ -79,7 +79,9 @@ class Judgement:
         measures = {name: getattr(self.found, name) for name in MEASURES}
         for kind in ("aleatoric", "epistemic"):
             covariance = getattr(self.found, f"{kind}_cov")
-            measures[f"{kind}_box_relative"] = self._relative(variances(covariance))
+            measures[f"{kind}_box_relative"] = relative_variance(
+                variances(covariance), self.raw.boxes
+            )
         return measures
 
     def uncertainties(self) -> dict[str, Tensor]:
@@ -92,9 +94,6 @@ class Judgement:
             "score": 1 - self.found.scores,
             **{name: measures.get(f"{name}_relative", measures[name]) for name in MEASURES},
             "confidence": 1 - self.raw.scores,
-            "dfl": self._relative(self.raw.dfl_variance),
-            "size": -edge_sides(self.raw.boxes).prod(1),
+            "dfl": relative_variance(self.raw.dfl_variance, self.raw.boxes),
+            "size": -area(self.raw.boxes),
         }
-
-    def _relative(self, variance_px: Tensor) -> Tensor:
-        return (variance_px / edge_sides(self.raw.boxes).clamp(min=1).square()).mean(1)

@@ -40,7 +40,7 @@ def pdq(
     found: Detections, truth: Truth, regions: Sequence[Region], sizes: Tensor, bootstrap: Bootstrap
 ) -> dict[str, Estimate]:
     """PDQ, and the mean spatial and label quality of its true positives."""
-    boxes, sigmas = (t.numpy() for t in gaussian_corners(found, sizes))
+    boxes, sigmas = (t.numpy() for t in gaussian_corners(found, sizes[found.image]))
     class_probs, labels = found.class_probs.numpy(), truth.labels.numpy()
     rows, objects = found.image_slices(0, len(sizes)), truth.image_slices(0, len(sizes))
     tallies = [
@@ -56,13 +56,13 @@ def pdq(
     }
 
 
-def gaussian_corners(found: Detections, sizes: Tensor) -> tuple[Tensor, Tensor]:
+def gaussian_corners(found: Detections, size: Tensor) -> tuple[Tensor, Tensor]:
     """The edges and their standard deviations, with all probability inside the image.
 
     PDQ discards probability outside the image, so an edge on the border would halve the whole
     box. As no true edge lies outside, such an edge's spread is narrowed to fit.
     """
-    size = sizes[found.image].tile(2)
+    size = size.tile(2)
     boxes = found.boxes.clamp(min=_INSET_PX).minimum(size - _INSET_PX)
     room = torch.minimum(boxes, size - boxes)
     return boxes, variances(found.total_cov).sqrt().minimum(room / _SIGMAS_INSIDE)

@@ -35,8 +35,8 @@ class TrainConfig:
     """Start from this checkpoint, ours or Ultralytics', instead of from scratch."""
     freeze: Literal["nothing", "trunk", "detector"] = "nothing"
     """With weights: train only the head (trunk), or only the aleatoric head (detector)."""
-    epochs: int = 100
-    """Passes over the training images."""
+    epochs: int | None = None
+    """Passes over the training images; by default 100, or 10 with freeze."""
     image_size: int | None = None
     """The side of a training image in px; by default that of weights, or 640."""
     batch_size: int = 16
@@ -68,7 +68,8 @@ class TrainConfig:
     dropout: DropoutSettings = DropoutSettings()
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "batch_size", "accumulate", "members", "validate_every"):
+        require(self.total_epochs >= 1, "epochs must be at least 1")
+        for name in ("batch_size", "accumulate", "members", "validate_every"):
             require(getattr(self, name) >= 1, f"{name} must be at least 1")
         if self.image_size is not None:
             check_image_size(self.image_size)
@@ -82,6 +83,11 @@ class TrainConfig:
             require(self.aleatoric.head != "none", "freeze: detector leaves nothing to train")
             require(not self.aleatoric.coupled, "a frozen detector cannot be aleatoric.coupled")
             require(not self.dropout.given, "a frozen detector cannot learn with dropout")
+
+    @property
+    def total_epochs(self) -> int:
+        default = 100 if self.freeze == "nothing" else 10
+        return default if self.epochs is None else self.epochs
 
     def runs(self) -> list[Self]:
         """The single runs that these settings ask for."""
@@ -100,4 +106,4 @@ class TrainConfig:
                 flat |= {f"{name}.{inner}": v for inner, v in value.items()}
             elif name not in _INCIDENTAL:
                 flat[name] = value
-        return flat
+        return flat | {"epochs": self.total_epochs}

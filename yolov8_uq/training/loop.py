@@ -54,7 +54,8 @@ def _load_data(config: TrainConfig) -> tuple[Dataset, Dataset | None]:
         log.info("Ignoring %d boxes that are crowds or have no area in their image", ignored)
 
     validation = None
-    if config.val_split and config.data.suffix.lower() != ".json":  # One file is one split.
+    one_split = config.data.suffix.lower() == ".json"
+    if config.val_split and not one_split and config.freeze != "detector":
         find = find_split if config.val_split == "val" else load_dataset
         validation = find(config.data, config.val_split)
     log.info("Validating on %s", validation.summary() if validation else "nothing")
@@ -67,7 +68,7 @@ def _run(config: TrainConfig, training: Dataset, validation: Dataset | None, wor
     validation = validation and validation.with_classes(model.spec.classes)
     size, shards = config.image_size or model.spec.image_size, world.size * config.accumulate
     batches = TrainingBatches(
-        training, config.augment, size, config.batch_size, config.epochs, config.seed, shards
+        training, config.augment, size, config.batch_size, config.total_epochs, config.seed, shards
     )
     learner = Learner(model, config, world, batches.steps_per_epoch)
     contents = {
@@ -88,7 +89,7 @@ def _run(config: TrainConfig, training: Dataset, validation: Dataset | None, wor
             len(set(world.gather(done))) == 1,
             f"{config.out}: the ranks see different checkpoints; use a folder that all can read",
         )
-        if done == config.epochs:
+        if done == config.total_epochs:
             log.info("%s is finished", folder.checkpoint)
             return folder.checkpoint
         log.info("%s %s at epoch %d", "Resuming" if done else "Starting", config.out, done + 1)
@@ -98,9 +99,9 @@ def _run(config: TrainConfig, training: Dataset, validation: Dataset | None, wor
 
         workers = default_workers(world.device) if config.workers is None else config.workers
         stream = _stream(batches, learner.steps_taken, config.accumulate, world, workers)
-        for epoch in range(done + 1, config.epochs + 1):
-            results = _epoch(learner, stream, f"epoch {epoch}/{config.epochs}")
-            if validation and (epoch % config.validate_every == 0 or epoch == config.epochs):
+        for epoch in range(done + 1, config.total_epochs + 1):
+            results = _epoch(learner, stream, f"epoch {epoch}/{config.total_epochs}")
+            if validation and (epoch % config.validate_every == 0 or epoch == config.total_epochs):
                 results |= validate(learner.average.model, validation, world, workers)
             if world.is_main:
                 folder.save(learner, {"epoch": epoch, **results})

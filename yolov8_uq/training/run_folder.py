@@ -1,7 +1,6 @@
 """A run's folder: its checkpoint, its record and its curves."""
 
 import csv
-import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from yolov8_uq.errors import InputError, require
-from yolov8_uq.files import write_text
+from yolov8_uq.files import atomic_text
 from yolov8_uq.model.checkpoint import read_checkpoint, save_model
 from yolov8_uq.provenance import record_run
 from yolov8_uq.settings import differences
@@ -59,12 +58,11 @@ class RunFolder:
     def save(self, learner: Learner, epoch: dict[str, float]) -> None:
         """Record a finished epoch. The checkpoint goes last: it is what makes the epoch count."""
         self.history.append(epoch)
-        table = io.StringIO()
         columns = dict.fromkeys(name for row in self.history for name in row)
-        writer = csv.DictWriter(table, list(columns), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(self.history)
-        write_text(self.config.out / "history.csv", table.getvalue())
+        with atomic_text(self.config.out / "history.csv") as file:
+            writer = csv.DictWriter(file, list(columns), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(self.history)
         state = {"identity": self.identity, "history": self.history}
         save_model(
             learner.average.model, self.checkpoint, {**state, "learner": learner.state_dict()}

@@ -78,7 +78,7 @@ class Learner:
         """Learn from this rank's part of a batch. Returns the terms, still on the device."""
         config, device = self.config, self.world.device
         epoch = self.steps_taken / self.steps_per_epoch
-        apply_schedule(self.optimizer, config.optimizer, epoch, config.epochs)
+        apply_schedule(self.optimizer, config.optimizer, epoch, config.total_epochs)
         weights = {"box": config.loss.box, "classes": config.loss.classes, "dfl": config.loss.dfl}
         weights["aleatoric"] = config.aleatoric.weight_at(epoch)
 

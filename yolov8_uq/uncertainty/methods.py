@@ -9,6 +9,7 @@ from yolov8_uq.model.dropout import DropoutSettings
 from yolov8_uq.settings import part_of, several
 from yolov8_uq.uncertainty.predictor import PredictConfig, Predictor
 from yolov8_uq.uncertainty.samplers import Ensemble, MCDropout, Sampler, SinglePass
+from yolov8_uq.uncertainty.samplers.tta import TTA, TTAConfig
 
 DEFAULT_SAMPLES = 20
 
@@ -20,6 +21,7 @@ class MethodConfig:
     dropout: DropoutSettings = DropoutSettings()
     samples: int | None = None
     """Passes of each model that has dropout; 20 by default."""
+    tta: TTAConfig = TTAConfig()
     aleatoric_fallback: bool = True
     """Let the DFL variance stand in for a missing aleatoric head, instead of refusing the model."""
     calibration: Path | None = None
@@ -62,7 +64,10 @@ def build_sampler(method: MethodConfig) -> Sampler:
             member.spec.classes == first.spec.classes, f"{file}: has other classes than the first"
         )
         members[member.identity] = member
-    return member if len(members) == 1 else Ensemble(members.values())
+    sampler = member if len(members) == 1 else Ensemble(members.values())
+    if method.tta != TTAConfig():
+        sampler = TTA(sampler, method.tta.flip, method.tta.scales)
+    return sampler
 
 
 def _member(file: Path, method: MethodConfig) -> Sampler:

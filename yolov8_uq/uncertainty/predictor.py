@@ -199,10 +199,5 @@ def _to_original(found: Samples, indices: list[int], fits: list[Letterbox]) -> S
     offset = found.boxes.new_tensor([fit.offset * 2 for fit in fits])[found.image]
     gain = found.boxes.new_tensor([fit.gain * 2 for fit in fits])[found.image]
     return replace(
-        found,
-        image=found.image.new_tensor(indices)[found.image],
-        boxes=(found.boxes - offset) / gain,
-        aleatoric_cov=found.aleatoric_cov / (gain[:, :, None] * gain[:, None, :]),
-        dfl_variance=found.dfl_variance / gain.square(),
-        anchor_spread=found.anchor_spread / gain,
+        found.moved(1 / gain, -offset / gain), image=found.image.new_tensor(indices)[found.image]
     )

@@ -30,7 +30,7 @@ def matching(samples: Samples, group: Tensor, iou_threshold: float) -> Tensor:
     All boxes that no stronger free box overlaps lead in the same round, so a few rounds serve
     any number of images.
     """
-    strong, weak, affinity = _links(samples, group, iou_threshold)
+    strong, weak, affinity = links(samples, group, iou_threshold)
     row = torch.arange(len(samples), device=group.device)
     leader = row.clone()
     while len(strong):
@@ -48,7 +48,7 @@ def matching(samples: Samples, group: Tensor, iou_threshold: float) -> Tensor:
     return (leader == row).cumsum(0)[leader] - 1
 
 
-def _links(samples: Samples, group: Tensor, threshold: float) -> tuple[Tensor, ...]:
+def links(samples: Samples, group: Tensor, threshold: float) -> tuple[Tensor, ...]:
     """All pairs that could be one object: the stronger box, the weaker, and how well they fit."""
     order, stop = sweep_order(samples.boxes, group, threshold)
     start = torch.arange(1, len(order) + 1, device=order.device)

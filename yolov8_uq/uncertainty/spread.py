@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Normal, StudentT
 
 _SUMMARY_LEVEL = 0.9
 
@@ -19,7 +20,8 @@ class EdgeSpread:
 
     def half_width(self, level: float) -> Tensor:
         """[N, 4] of each edge's central interval that holds `level`."""
-        return self.scale * float(self._standard.ppf((1 + level) / 2))
+        upper = torch.tensor((1 + level) / 2, dtype=torch.float64, device="cpu")
+        return self.scale * float(self.standard_quantiles(upper))
 
     def gaussian_sigma(self) -> Tensor:
         """The Gaussian with the same 90% interval. Tails this heavy may have no variance."""
@@ -28,16 +30,14 @@ class EdgeSpread:
         )
 
     def log_density(self, errors: Tensor) -> Tensor:
-        standardised = (errors / self.scale).double().numpy()
-        return torch.from_numpy(self._standard.logpdf(standardised)) - self.scale.log()
+        scale, tails = self.scale.double(), self.degrees_of_freedom
+        law = Normal(0, scale, False) if math.isinf(tails) else StudentT(tails, 0, scale, False)
+        return law.log_prob(errors.double())
 
     def standard_quantiles(self, levels: Tensor) -> Tensor:
-        return torch.from_numpy(self._standard.ppf(levels.double().numpy())).float()
+        """The quantiles at scale 1."""
+        if math.isinf(self.degrees_of_freedom):
+            return torch.special.ndtri(levels).float()
+        from scipy.special import stdtrit
 
-    @property
-    def _standard(self) -> Any:
-        from scipy import stats
-
-        return (
-            stats.norm if math.isinf(self.degrees_of_freedom) else stats.t(self.degrees_of_freedom)
-        )
+        return torch.as_tensor(stdtrit(self.degrees_of_freedom, levels.double().numpy())).float()

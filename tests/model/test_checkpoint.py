@@ -1,0 +1,83 @@
+import os
+import pickle
+
+import pytest
+import torch
+
+from tests.builders import assert_same_rows, lively_model
+from yolov8_uq import InputError, load_model, save_model
+from yolov8_uq.model.dropout import DropoutConfig
+
+
+@torch.no_grad()
+def test_a_checkpoint_rebuilds_the_model_from_tensors_and_plain_values(tmp_path):
+    dropout = DropoutConfig(("neck", "backbone.pool"), 0.2, "block")
+    model = lively_model(
+        classes=("ü", "=1"), category_ids=(7, "x"), aleatoric="xywh", dropout=dropout
+    )
+    save_model(model, tmp_path / "m.pt")
+    assert torch.load(tmp_path / "m.pt", weights_only=True)["version"] == 1
+
+    stream = torch.get_rng_state()
+    loaded = load_model(tmp_path / "m.pt")
+    assert torch.equal(stream, torch.get_rng_state())
+    assert loaded.spec == model.spec
+    images = torch.rand(1, 3, 64, 96)
+    assert_same_rows(loaded(images), model(images))
+
+
+def test_a_failed_save_leaves_the_previous_checkpoint(tmp_path, model, monkeypatch):
+    save_model(model, tmp_path / "m.pt")
+
+    def fill_the_disk(_, file):
+        file.write(b"half")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(torch, "save", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        save_model(lively_model(seed=1), tmp_path / "m.pt")
+    assert load_model(tmp_path / "m.pt").fingerprint() == model.fingerprint()
+    assert [file.name for file in tmp_path.iterdir()] == ["m.pt"]
+
+
+@pytest.mark.parametrize("function", [os.mkdir, torch.save])
+def test_a_pickle_that_would_run_code_is_refused_without_running(tmp_path, function):
+    marker = tmp_path / "marker"
+
+    class Trap:
+        def __reduce__(self):
+            return function, ((str(marker),) if function is os.mkdir else (1, str(marker)))
+
+    torch.save({"model": Trap()}, tmp_path / "trap.pt")
+    with pytest.raises(InputError, match=f"trap.pt: refers to .*{function.__name__}"):
+        load_model(tmp_path / "trap.pt")
+    assert not marker.exists()
+
+
+def edited(change):
+    def write(file):
+        checkpoint = torch.load(file)
+        change(checkpoint)
+        torch.save(checkpoint, file)
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: f.unlink(), "no such checkpoint"),
+        (lambda f: f.write_bytes(f.read_bytes()[:100_000]), "cut short"),
+        (lambda f: f.write_bytes(pickle.dumps({})), "not a PyTorch checkpoint"),
+        (lambda f: torch.save({"weight": torch.ones(1)}, f), "not a yolov8_uq or Ultralytics"),
+        (lambda f: torch.save([1], f), "not a yolov8_uq or Ultralytics"),
+        (edited(lambda c: c.update(version=99)), "needs a newer"),
+        (edited(lambda c: c["weights"].pop("backbone.stem.conv.weight")), "backbone.stem.conv"),
+        (edited(lambda c: c["weights"].update(stray=torch.ones(1))), "stray"),
+    ],
+)
+def test_bad_files_are_refused_by_name(tmp_path, model, damage, message):
+    save_model(model, tmp_path / "m.pt")
+    damage(tmp_path / "m.pt")
+    with pytest.raises(InputError, match=f"m.pt: .*{message}"):
+        load_model(tmp_path / "m.pt")

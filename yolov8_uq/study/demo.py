@@ -1,0 +1,104 @@
+"""The whole pipeline on generated scenes: train, evaluate, draw and report."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pandas as pd
+
+from yolov8_uq.data.augment import AugmentConfig
+from yolov8_uq.data.images import list_images
+from yolov8_uq.data.scenes import SIZE, write_scenes
+from yolov8_uq.model.dropout import DropoutSettings
+from yolov8_uq.study.config import StudyConfig
+from yolov8_uq.study.evaluate import evaluate
+from yolov8_uq.study.instrument import read_instrument
+from yolov8_uq.study.predict import PredictJob, predict
+from yolov8_uq.study.results import number, overview, write_table
+from yolov8_uq.training.config import TrainConfig
+from yolov8_uq.training.loop import train
+from yolov8_uq.training.optim import OptimizerConfig
+from yolov8_uq.uncertainty.methods import MethodConfig
+
+log = logging.getLogger(__name__)
+
+_PICTURES = 8
+
+
+@dataclass(frozen=True)
+class DemoConfig:
+    """Run everything on generated scenes, in a few minutes and with no download."""
+
+    out: Path = Path("runs/demo")
+    """The folder for the scenes, the models and the results."""
+    seed: int = 0
+    """Decides the scenes and the models."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+
+
+def run_demo(config: DemoConfig) -> str:
+    """Returns what to show the user."""
+    scenes = config.out / "scenes"
+    write_scenes(scenes, "train", 1600, config.seed)
+    objects = write_scenes(scenes, "val", 96, config.seed)
+    study = StudyConfig(
+        data=scenes,
+        out=config.out / "study",
+        methods=_train_methods(config, scenes),
+        corruptions=("gaussian_noise", "motion_blur"),
+        severities=(1, 3, 5),
+        resamples=200,
+        device=config.device,
+    )
+    results = evaluate(study)
+
+    images = list_images(scenes / "images" / "val")
+    readings = {
+        name: read_instrument(study.predictor(method)(images), objects)
+        for name, method in study.methods.items()
+    }
+    instrument = pd.concat(readings, names=["method"]).reset_index("method")
+    write_table(instrument, config.out / "instrument.csv")
+    shown = tuple(map(str, images[:_PICTURES]))
+    predict(
+        PredictJob(
+            weights=study.methods["ensemble"].weights,
+            images=shown,
+            out=config.out,
+            device=config.device,
+        )
+    )
+    return (
+        f"\n{overview(results)}\n\n"
+        "What each method says about objects whose uncertainty is known (sigmas in px):\n"
+        f"{instrument.to_string(index=False, float_format=number, na_rep='-')}\n\n"
+        f"Pictures: {config.out / 'pictures'}\n"
+    )
+
+
+def _train_methods(config: DemoConfig, scenes: Path) -> dict[str, MethodConfig]:
+    # Colour tells the classes apart and zooming would blur the sharp edges, so neither changes.
+    augment = AugmentConfig(
+        mosaic=0, scale=0, translate=0.05, hue=0, saturation=0, value=0.1, pixel=0
+    )
+    ensemble = TrainConfig(
+        data=scenes,
+        out=config.out / "ensemble",
+        epochs=6,
+        image_size=SIZE,
+        members=3,
+        seed=config.seed,
+        device=config.device,
+        optimizer=OptimizerConfig(lr=0.003, warmup_epochs=0.5),
+        augment=augment,
+    )
+    dropout = replace(
+        ensemble, out=config.out / "dropout", members=1, dropout=DropoutSettings("head", 0.3)
+    )
+    members = train(ensemble)
+    return {
+        "single": MethodConfig(weights=members[0]),
+        "ensemble": MethodConfig(weights=tuple(members)),
+        "mc_dropout": MethodConfig(weights=tuple(train(dropout))),
+    }

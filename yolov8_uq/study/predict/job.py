@@ -1,0 +1,118 @@
+"""The `predict` command's work. Images stream through; only their names are kept."""
+
+import glob
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+
+from yolov8_uq.data.images import IMAGE_SUFFIXES, Pixels, list_images, read_image
+from yolov8_uq.errors import InputError, require
+from yolov8_uq.files import atomic_text
+from yolov8_uq.settings import several
+from yolov8_uq.study.pictures import draw
+from yolov8_uq.study.predict.ranking import ImageRanking, Measure
+from yolov8_uq.study.predict.writers import WRITERS, Result
+from yolov8_uq.uncertainty.methods import PredictorJob
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictJob(PredictorJob):
+    """Draw and list the detections in images, with their uncertainty."""
+
+    out: Path
+    """The folder for pictures and detection files."""
+    images: tuple[str, ...] | str = ()
+    """Files, folders or globs; they may also simply follow the options."""
+    formats: tuple[str, ...] | str = ("coco", "csv")
+    """Any of coco, rvc1 and csv."""
+    pictures: bool = True
+    """Draw each image's detections."""
+    rank_by: Measure | None = None
+    """Orders ranking.csv; by default epistemic_class, or aleatoric_class for a single pass."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.images, "name some images, after --out DIR: files, folders or globs")
+        require(set(several(self.formats)) <= WRITERS.keys(), f"formats must be of {list(WRITERS)}")
+
+
+def predict(job: PredictJob) -> tuple[int, int]:
+    """Returns the numbers of images and detections. Unreadable images are reported at the end."""
+    gallery = job.out / "pictures"
+    files = find_images(several(job.images), skip=gallery)
+    predictor = job.predictor()
+    sampled = predictor.sampler.count > 1
+    ranking = ImageRanking(job.rank_by or ("epistemic_class" if sampled else "aleatoric_class"))
+    waiting: deque[tuple[Path, Pixels]] = deque()
+    failures: list[InputError] = []
+
+    def readable() -> Iterator[Pixels]:
+        for file in tqdm(files, "predicting", unit="image", disable=None):
+            try:
+                waiting.append((file, read_image(file)))
+                yield waiting[-1][1]
+            except InputError as error:
+                failures.append(error)
+
+    names, detections = _picture_names(files), 0
+    with ExitStack() as stack:
+        writers = [
+            kind(stack.enter_context(atomic_text(job.out / kind.file_name)), predictor.sampler.spec)
+            for name, kind in WRITERS.items()
+            if name in several(job.formats)
+        ]
+        for number, found in enumerate(predictor.stream(readable()), 1):
+            file, pixels = waiting.popleft()
+            result = Result(number, str(file), (pixels.shape[1], pixels.shape[0]), found)
+            for writer in (*writers, ranking):
+                writer.add(result)
+            if job.pictures:
+                gallery.mkdir(parents=True, exist_ok=True)
+                draw(pixels, found, predictor.classes).save(gallery / names[file], quality=90)
+            detections += len(found)
+        if len(failures) == len(files):
+            raise failures[0]
+        for writer in writers:
+            writer.finish()
+        ranking.write(stack.enter_context(atomic_text(job.out / "ranking.csv")))
+    if failures:
+        raise InputError(
+            f"{failures[0]}. Left out {len(failures)} of {len(files)} images; the rest are in {job.out}"
+        )
+    return len(files), detections
+
+
+def find_images(patterns: tuple[str, ...], skip: Path) -> list[Path]:
+    """Each image once, in the order given, but none of our own pictures in `skip`."""
+    found: dict[Path, Path] = {}
+    skip = skip.resolve()
+    for pattern in patterns:
+        path = Path(pattern)
+        if path.exists():
+            files = list_images(path) if path.is_dir() else [path]
+        else:
+            matches = map(Path, sorted(glob.glob(pattern, recursive=True)))  # noqa: PTH207
+            files = [match for match in matches if match.suffix.lower() in IMAGE_SUFFIXES]
+        require(files, f"{pattern}: no images found")
+        outside = {
+            real: file for file in files if not (real := file.resolve()).is_relative_to(skip)
+        }
+        require(outside, f"{pattern}: lies where the pictures would be written; choose another out")
+        found |= outside
+    return list(found.values())
+
+
+def _picture_names(files: list[Path]) -> dict[Path, str]:
+    """A name for each file's picture, unique even where file systems ignore case."""
+    names, taken = {}, set()
+    for number, file in enumerate(files, 1):
+        stem = file.stem
+        while stem.casefold() in taken:
+            stem = f"{stem}-{number}"
+        taken.add(stem.casefold())
+        names[file] = f"{stem}.jpg"
+    return names

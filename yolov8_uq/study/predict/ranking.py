@@ -1,0 +1,36 @@
+"""Ordering images by uncertainty, to choose what to label next."""
+
+import csv
+import math
+from typing import Literal, TextIO
+
+from yolov8_uq.boxes import relative_variance, variances
+from yolov8_uq.study.predict.writers import Result
+from yolov8_uq.study.text import csv_text
+
+Measure = Literal["aleatoric_box", "epistemic_box", "aleatoric_class", "epistemic_class"]
+
+
+class ImageRanking:
+    """An image is as uncertain as its most uncertain detection, with boxes relative to size."""
+
+    def __init__(self, measure: Measure) -> None:
+        self.measure = measure
+        self.rows: list[tuple[float, str, int]] = []
+
+    def add(self, result: Result) -> None:
+        found = result.found
+        values = getattr(found, self.measure)
+        if self.measure.endswith("_box"):
+            covariance = getattr(found, self.measure.replace("_box", "_cov"))
+            values = relative_variance(variances(covariance), found.boxes)
+        self.rows.append(
+            (float(values.max()) if len(found) else -math.inf, result.file, len(found))
+        )
+
+    def write(self, file: TextIO) -> None:
+        """Most uncertain first; images without detections come last, with no value."""
+        table = csv.writer(file, lineterminator="\n")
+        table.writerow(["file", "detections", self.measure])
+        for value, name, count in sorted(self.rows, key=lambda row: -row[0]):
+            table.writerow([csv_text(name), count, f"{value:.6g}" if count else ""])
