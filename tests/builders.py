@@ -1,13 +1,17 @@
 """Small inputs that many tests need."""
 
+from pathlib import Path
+
 import cv2
 import numpy as np
 import torch
 
+from yolov8_uq.data.dataset import Dataset, Object, Record
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.model.spec import ModelSpec
 from yolov8_uq.seeding import seeded
 from yolov8_uq.structures import Boxes, Samples, Truth
+from yolov8_uq.uncertainty.fusion import FusionConfig, fuse
 
 
 def blotches(width=96, height=64, seed=0):
@@ -93,3 +97,46 @@ def make_boxes(boxes, scores, labels=None, image=None):
 def assert_same_rows(a, b, **tolerance):
     """Every field agrees: exactly, unless a tolerance is given."""
     torch.testing.assert_close(a.tensors(), b.tensors(), **(tolerance or {"rtol": 0, "atol": 0}))
+
+
+def make_dataset(truth, images, classes=3, size=(100, 100)):
+    """A data set of labels alone; its files do not exist."""
+    objects = [[] for _ in range(images)]
+    columns = truth.image, truth.boxes, truth.labels, truth.crowd
+    for image, box, label, crowd in zip(*(column.tolist() for column in columns), strict=True):
+        objects[image].append(Object(*box, label, crowd))
+    records = [Record(Path(f"{i}.jpg"), i, size, own) for i, own in enumerate(objects)]
+    return Dataset.from_records(Path("labels"), records, list(map(str, range(classes))))
+
+
+def make_detections(boxes, classes=3, sigma=1.0):
+    """Scored `Boxes` as a single pass would report them, with edge errors of `sigma` px."""
+    variance = torch.as_tensor(sigma).square().expand_as(boxes.boxes).float()
+    samples = Samples(
+        **boxes.tensors(),
+        sample=boxes.image * 0,
+        class_probs=torch.eye(classes)[boxes.labels] * boxes.scores[:, None],
+        aleatoric_cov=torch.diag_embed(variance),
+        dfl_variance=variance,
+        anchor_spread=variance * 0,
+        anchor_score=boxes.scores,
+        count=1,
+    )
+    return fuse(samples, FusionConfig(), confidence=0)
+
+
+def cluttered_scene(seed, images=12, objects=60, detections=400):
+    """Truth with crowds, and detections that hit, graze, repeat and miss it, with tied scores."""
+    rng = np.random.default_rng(seed)
+    corner = rng.integers(0, 8, (objects, 2)) * 5
+    boxes = np.hstack([corner, corner + rng.integers(4, 12, (objects, 2)) * 5])
+    image, labels = np.sort(rng.integers(1, images - 1, objects)), rng.integers(0, 3, objects)
+    truth = make_truth(boxes, labels, image, rng.random(objects) < 0.1)
+    pick, stray = rng.integers(0, objects, detections), rng.random(detections) < 0.2
+    found = make_boxes(
+        boxes[pick] + rng.integers(-2, 3, (detections, 4)) * 2,
+        rng.integers(1, 50, detections) / 50,
+        labels[pick],
+        np.where(stray, rng.integers(0, images - 1, detections), image[pick]),
+    )
+    return Boxes.merge([found]), truth

@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 from tests.builders import lively_model
+from yolov8_uq.data.scenes import write_scenes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -35,3 +36,12 @@ def device(request):
 @pytest.fixture
 def model():
     return lively_model()
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """A tiny COCO data set. Its 35 validation images make two unequal chunks."""
+    root = tmp_path_factory.mktemp("scenes")
+    write_scenes(root, "train", 10)
+    write_scenes(root, "val", 35)
+    return root

@@ -79,7 +79,7 @@ def test_settings_fill_in_from_the_model():
 
 
 def test_mistakes_are_named(model):
-    with pytest.raises(InputError, match="'backbone.stride3'"):
+    with pytest.raises(InputError, match=r"'backbone\.stride3'"):
         model.set_dropout(DropoutConfig(("backbone.stride3",)))
     with pytest.raises(InputError, match="between 0 and 1"):
         DropoutSettings(p=1)

@@ -10,14 +10,12 @@ from tests.builders import assert_same_rows, make_samples
 from yolov8_uq import FusionConfig
 from yolov8_uq.boxes import iou
 from yolov8_uq.structures import Samples
+from yolov8_uq.uncertainty.fusion import THESIS_FUSION as THESIS
 from yolov8_uq.uncertainty.fusion import cluster_faults, fuse
 from yolov8_uq.uncertainty.nms import suppress
 from yolov8_uq.uncertainty.rules import matching
 
 DEFAULT = FusionConfig()
-THESIS = FusionConfig(
-    "union_find", absent="ignored", entropy="softmax", aleatoric_coordinates="xywh"
-)
 BOX = [0, 0, 100, 100]
 
 # Two of four samples see one object.

@@ -14,6 +14,7 @@ from yolov8_uq.study.config import StudyConfig
 from yolov8_uq.study.evaluate import evaluate
 from yolov8_uq.study.instrument import read_instrument
 from yolov8_uq.study.predict import PredictJob, predict
+from yolov8_uq.study.report import ReportConfig, write_report
 from yolov8_uq.study.results import number, overview, write_table
 from yolov8_uq.training.config import TrainConfig
 from yolov8_uq.training.loop import train
@@ -74,6 +75,7 @@ def run_demo(config: DemoConfig) -> str:
         "What each method says about objects whose uncertainty is known (sigmas in px):\n"
         f"{instrument.to_string(index=False, float_format=number, na_rep='-')}\n\n"
         f"Pictures: {config.out / 'pictures'}\n"
+        f"Report:   {write_report(ReportConfig(study.out))}"
     )
 
 

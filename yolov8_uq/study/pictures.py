@@ -27,14 +27,14 @@ def draw(
     found: Detections,
     classes: Sequence[str],
     truth: torch.Tensor | None = None,
-    legend: bool = True,
+    close_up: bool = False,
 ) -> Image.Image:
     """Bands show where each edge may lie, and the bar under a label shows doubt about the class."""
     height, width, _ = pixels.shape
     zoom = min(max(height, width, _SIDE_PX[0]), _SIDE_PX[1]) / max(height, width)
     size = max(1, round(width * zoom)), max(1, round(height * zoom))
     picture = Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR, reducing_gap=2)
-    pen, font = ImageDraw.Draw(picture, "RGBA"), _font(round(max(size) / 50))
+    pen, font = ImageDraw.Draw(picture, "RGBA"), _font(round(max(size) / (18 if close_up else 50)))
 
     boxes = (found.boxes * zoom).tolist()
     bands = [
@@ -48,14 +48,14 @@ def draw(
     for margins, box, colour in sorted(bands, key=lambda band: -sum(band[0])):
         _frame(pen, _grown(box, margins, 1), _grown(box, margins, -1), (*colour, 150))
     for box in boxes:
-        pen.rectangle(box, outline=_INK, width=max(1, max(size) // 700))
+        pen.rectangle(box, outline=_INK, width=max(1, round(font.size / 10)))
     for box in [] if truth is None else (truth * zoom).tolist():
-        pen.rectangle(box, outline=TRUTH, width=2)
+        pen.rectangle(box, outline=TRUTH, width=4)
     for row in reversed(range(len(found))):
         text = f"{' '.join(classes[found.labels[row]].split())} {found.scores[row]:.2f}"
         doubt = float(found.aleatoric_class[row]), float(found.epistemic_class[row])
         _label(pen, font, text, boxes[row], doubt, size[0])
-    return _with_legend(picture, font) if legend else picture
+    return picture if close_up else _with_legend(picture, font)
 
 
 def _margins(covariance: torch.Tensor, zoom: float) -> list[list[float]]:

@@ -5,8 +5,9 @@ from itertools import combinations
 from pathlib import Path
 
 import pandas as pd
+import torch
 
-from yolov8_uq.data.corruptions import Condition
+from yolov8_uq.data.corruptions import CLEAN, Condition
 from yolov8_uq.files import write_text
 from yolov8_uq.metrics.bootstrap import Estimate, summarise
 from yolov8_uq.metrics.scores import Scores
@@ -24,6 +25,9 @@ HEADLINE = {
     "auroc_score": "higher",
 }
 """The scores on which methods are compared in pairs, and which direction is better."""
+
+CORRUPTED_MEAN = Condition("corrupted", 0)
+"""Where `comparisons.csv` lists the mean difference over all corrupted conditions."""
 
 # Each method is also compared with what it would have had for free.
 _AGAINST_BASELINES = (
@@ -55,12 +59,15 @@ def _differences(scores: AllScores) -> Iterator[tuple[tuple[object, ...], Estima
     pairs = [(a, b, metric, metric) for a, b in combinations(scores, 2) for metric in HEADLINE]
     pairs += [(method, method, *metrics) for method in scores for metrics in _AGAINST_BASELINES]
     for a, b, metric, other in pairs:
-        for condition, estimates in scores[a].items():
-            if metric in estimates:
-                yield (
-                    (a, b, *condition, metric, other),
-                    estimates[metric] - scores[b][condition][other],
-                )
+        differences = {
+            condition: estimates[metric] - scores[b][condition][other]
+            for condition, estimates in scores[a].items()
+            if metric in estimates
+        }
+        if corrupted := [d for condition, d in differences.items() if condition != CLEAN]:
+            differences[CORRUPTED_MEAN] = torch.stack(corrupted).nanmean(0)
+        for condition, difference in differences.items():
+            yield (a, b, *condition, metric, other), difference
 
 
 def write_table(table: pd.DataFrame, file: Path) -> None:

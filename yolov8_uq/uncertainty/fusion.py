@@ -43,6 +43,11 @@ class FusionConfig:
         return confidence / 2 if self.absent == "zero" else confidence
 
 
+THESIS_FUSION = FusionConfig(
+    "union_find", absent="ignored", entropy="softmax", aleatoric_coordinates="xywh"
+)
+
+
 def fuse(
     samples: Samples, config: FusionConfig, confidence: float, max_boxes: int = 300
 ) -> Detections:

@@ -11,6 +11,7 @@ from yolov8_uq.uncertainty.overlaps import overlaps_between
 _LEAST_SHARE = 0.003
 _BORDER_SHARE = 0.004
 _LEAST_RIVAL_IOU = 0.01
+_UNCROWDED = 6  # Where an image has more boxes of one class, labels tend to leave some out.
 
 
 def edge_features(found: Detections, sizes: Tensor) -> dict[str, Tensor]:
@@ -33,21 +34,23 @@ def box_features(found: Detections, sizes: Tensor) -> dict[str, Tensor]:
     """[N] predictors of whether a detection is correct."""
     edges = edge_features(found, sizes)
     dfl, aleatoric = edges["dfl"] - edges["size"], edges["aleatoric"] - edges["size"]
-    stronger, weaker = _rivals(found)
+    group = (found.image * found.class_probs.shape[1] + found.labels).unique(return_inverse=True)[1]
+    stronger, weaker = _rivals(found, group)
     return {
         "confidence": edges["confidence"][:, 0],
         "other_classes": (found.class_probs.sum(1) - found.scores + 1e-3).log(),
         "size": (area(found.boxes) / sizes[found.image].prod(1) + 1e-6).log(),
         "dfl_worst": dfl.amax(1),
         "aleatoric_mean": aleatoric.mean(1),
-        "aleatoric_worst": aleatoric.amax(1),
         "epistemic_box": edges["epistemic"].mean(1),
         "epistemic_class": (found.epistemic_class + 1e-3).log(),
         "support": found.support,
         "anchor_spread": (edges["anchors"].exp().mean(1)).log(),
+        "anchor_spread_worst": edges["anchors"].amax(1),
         "anchor_score": found.anchor_score / found.scores,
         "stronger_rival": stronger.square(),
         "weaker_rival": weaker,
+        "crowding": (group.bincount()[group] - _UNCROWDED).relu().log1p(),
     }
 
 
@@ -55,9 +58,8 @@ def _log_sigma(variance: Tensor) -> Tensor:
     return (variance + 1e-4).log() / 2
 
 
-def _rivals(found: Detections) -> tuple[Tensor, Tensor]:
+def _rivals(found: Detections, group: Tensor) -> tuple[Tensor, Tensor]:
     """Each box's greatest IoU with a stronger and with a weaker box of its class."""
-    group = found.image * found.class_probs.shape[1] + found.labels
     stronger, weaker = torch.zeros_like(found.scores), torch.zeros_like(found.scores)
     for i, j, overlap in overlaps_between(found.boxes, found.boxes, group, group, _LEAST_RIVAL_IOU):
         stronger.scatter_reduce_(0, i, overlap * (found.scores[j] > found.scores[i]), "amax")

@@ -1,0 +1,47 @@
+import imagecorruptions
+import numpy as np
+import pytest
+
+from yolov8_uq import InputError
+from yolov8_uq.data.corruptions import (
+    BENCHMARK,
+    CLEAN,
+    CORRUPTIONS,
+    SEVERITIES,
+    Condition,
+    conditions,
+    corrupt,
+)
+
+PIXELS = np.random.default_rng(0).integers(20, 200, (40, 56, 3), dtype=np.uint8)
+
+
+def test_the_names_are_the_library_s():
+    assert list(BENCHMARK) == imagecorruptions.get_corruption_names("common")
+    assert list(CORRUPTIONS) == imagecorruptions.get_corruption_names("all")
+
+
+@pytest.mark.parametrize("name", CORRUPTIONS)
+def test_each_severity_changes_the_image_repeatably(name):
+    state = np.random.get_state()[1:3]  # noqa: NPY002
+    for severity in SEVERITIES:
+        first, second = (corrupt(PIXELS, Condition(name, severity), "a") for _ in range(2))
+        assert (first.shape, first.dtype) == (PIXELS.shape, np.uint8)
+        assert np.array_equal(first, second)
+        assert not np.array_equal(first, PIXELS)
+    np.testing.assert_equal(np.random.get_state()[1:3], state)  # noqa: NPY002
+    assert corrupt(PIXELS[:3, :5], Condition(name, 3), "a").shape == (3, 5, 3)
+
+
+@pytest.mark.parametrize("name", ["gaussian_noise", "impulse_noise", "glass_blur"])
+def test_each_image_has_its_own_noise(name):
+    assert not np.array_equal(*(corrupt(PIXELS, Condition(name, 2), image) for image in "ab"))
+
+
+def test_the_grid():
+    assert conditions((), SEVERITIES) == [CLEAN]
+    assert len(conditions(("thesis", "pixelate"), (0, *SEVERITIES))) == 21
+    with pytest.raises(InputError, match="unknown corruption 'noise'"):
+        conditions(("noise",), (1,))
+    with pytest.raises(InputError, match="from 1 to 5"):
+        conditions(("fog",), (6,))

@@ -1,0 +1,161 @@
+"""Real `torchrun --standalone` with two CPU ranks on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+from tests.builders import lively_model
+from yolov8_uq import load_model, save_model
+from yolov8_uq.cli.main import main
+from yolov8_uq.data.augment import AugmentConfig
+from yolov8_uq.data.formats import load_dataset
+from yolov8_uq.data.loader import TrainingBatches
+from yolov8_uq.data.scenes import CLASSES, write_scenes
+from yolov8_uq.hardware import World
+from yolov8_uq.training.validation import validate
+
+ROOT = Path(__file__).parent.parent
+
+
+def torchrun(script, *arguments):
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    command = [*launcher, script, *map(str, arguments), "--device", "cpu"]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(
+        command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=240
+    )
+
+
+@pytest.fixture(autouse=True)
+def one_thread_like_each_rank():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def half_empty(tmp_path):
+    """One labelled training image and one of background, so every step has a rank without objects."""
+    write_scenes(root := tmp_path / "data", "train", 2)
+    write_scenes(root, "val", 35)
+    document = json.loads((file := root / "annotations/instances_train.json").read_text())
+    document["annotations"] = [a for a in document["annotations"] if a["image_id"] == 0]
+    file.write_text(json.dumps(document))
+    return root
+
+
+def test_a_rank_of_backgrounds_trains_and_sharded_validation_is_exact(half_empty, tmp_path):
+    save_model(lively_model(classes=CLASSES), start := tmp_path / "start.pt")
+    data = load_dataset(half_empty, "train")
+    shards = TrainingBatches(data, AugmentConfig(), 96, 2, 2, seed=0, shards=2)
+    assert sorted(len(shards[0, rank].targets) > 0 for rank in (0, 1)) == [False, True]
+
+    options = [
+        "--data",
+        half_empty,
+        "--weights",
+        start,
+        "--epochs",
+        3,
+        "--batch_size",
+        2,
+        "--optimizer.lr",
+        1e-5,
+    ]
+    done = torchrun("train.py", *options, "--out", tmp_path / "run")
+    assert done.returncode == 0, done.stderr
+    alone = validate(
+        load_model(tmp_path / "run/last.pt"),
+        load_dataset(half_empty, "val"),
+        World(torch.device("cpu")),
+    )
+    assert alone["map"] > 0
+    assert pd.read_csv(tmp_path / "run/history.csv")["map"].iloc[-1] == pytest.approx(
+        alone["map"], rel=1e-9
+    )
+
+
+def test_the_batch_size_is_global(scenes, tmp_path):
+    # With the detector frozen no BatchNorm depends on the split, so the steps must be the same.
+    save_model(lively_model(classes=CLASSES), start := tmp_path / "start.pt")
+    options = [
+        "--data",
+        scenes,
+        "--weights",
+        start,
+        "--freeze",
+        "detector",
+        "--epochs",
+        1,
+        "--batch_size",
+        4,
+    ]
+    options += ["--precision", "float32", "--optimizer.name", "sgd", "--aleatoric.min_iou", 0.3]
+    done = torchrun("train.py", *options, "--out", tmp_path / "two")
+    assert done.returncode == 0, done.stderr
+    assert (
+        main(["train", *map(str, options), "--device", "cpu", "--out", str(tmp_path / "one")]) == 0
+    )
+    before, one, two = (
+        load_model(tmp_path / f).aleatoric.out.weight
+        for f in ("start.pt", "one/last.pt", "two/last.pt")
+    )
+    assert (two - one).norm() < 1e-3 * (one - before).norm()
+
+
+def test_a_failing_rank_ends_the_job(half_empty, tmp_path):
+    broken = half_empty / "images/train/train0001.bmp"
+    broken.write_bytes(broken.read_bytes()[:500])
+    done = torchrun(
+        "train.py",
+        "--data",
+        half_empty,
+        "--out",
+        tmp_path / "run",
+        "--epochs",
+        2,
+        "--image_size",
+        64,
+        "--batch_size",
+        2,
+    )
+    assert done.returncode != 0
+    assert "train0001.bmp: cannot be read" in done.stderr
+
+
+def test_a_sharded_study_gives_the_same_results(scenes, tmp_path):
+    save_model(lively_model(classes=CLASSES), model := tmp_path / "model.pt")
+    options = [
+        "--data",
+        scenes,
+        "--weights",
+        model,
+        "--dropout.p",
+        0.05,
+        "--samples",
+        2,
+        "--resamples",
+        20,
+    ]
+    options += ["--corruptions", "gaussian_noise", "--severities", 2]
+    done = torchrun("evaluate.py", *options, "--out", tmp_path / "two")
+    assert done.returncode == 0, done.stderr
+    assert (
+        main(["evaluate", *map(str, options), "--device", "cpu", "--out", str(tmp_path / "one")])
+        == 0
+    )
+    assert (tmp_path / "two/results.csv").read_text() == (tmp_path / "one/results.csv").read_text()

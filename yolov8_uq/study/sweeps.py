@@ -1,0 +1,97 @@
+"""Fusing the stored samples again under other settings, with no network pass."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+import torch
+
+from yolov8_uq.data.corruptions import CLEAN, Condition
+from yolov8_uq.metrics.judgement import Judgement
+from yolov8_uq.structures import MEASURES, Samples
+from yolov8_uq.study.study import Method
+from yolov8_uq.uncertainty.fusion import THESIS_FUSION, FusionConfig, fuse
+
+THRESHOLDS = {"iou": (0.1, 0.3, 0.5, 0.7), "consensus": (0.0, 0.25, 0.5, 0.75)}
+SAMPLE_COUNTS = (2, 3, 5, 7, 10, 15, 20)
+CONFIDENCES = (0.01, 0.05, 0.1, 0.25, 0.35, 0.5, 0.65, 0.8)
+FUSIONS = {"default": FusionConfig(), "thesis": THESIS_FUSION}
+_SUBSETS = 3
+_KEYS = ["method", "corruption", "severity", "knob", "setting", "samples"]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to fuse. Variants that differ only in `subset` are averaged."""
+
+    knob: str
+    setting: str
+    fusion: FusionConfig
+    confidence: float
+    subset: tuple[int, ...]
+
+
+def sweep(method: Method, condition: Condition, variants: Sequence[Variant]) -> pd.DataFrame:
+    """The four measures, the count, precision and recall of each variant, in one reading."""
+    sums = torch.zeros(len(variants), 3 + len(MEASURES), dtype=torch.float64)
+    for samples in method.store.samples(condition):
+        for row, variant in zip(sums, variants, strict=True):
+            chosen = _subset(samples, variant.subset)
+            found = fuse(chosen, variant.fusion, variant.confidence, method.config.max_boxes)
+            judgement = Judgement.of(found, method.dataset)
+            matches, measures = judgement.matches, (getattr(judgement.raw, m) for m in MEASURES)
+            columns = torch.ones(len(matches)), ~matches.ignored, matches.correct, *measures
+            row += torch.stack([column.double().sum() for column in columns])
+    count, judged, correct, *totals = sums.T
+    table = pd.DataFrame(
+        [(method.name, *condition, v.knob, v.setting, len(v.subset)) for v in variants],
+        columns=_KEYS,
+    ).assign(
+        detections_per_image=count / len(method.dataset),
+        precision=correct / judged,
+        recall=correct / (~method.dataset.truth.crowd).sum(),
+        **{name: total / count for name, total in zip(MEASURES, totals, strict=True)},
+    )
+    return table.groupby(_KEYS, as_index=False, sort=False).mean()
+
+
+def fusion_variants(method: Method) -> Iterator[Variant]:
+    """Our default fusion and the thesis's, as far as the stored scores reach down."""
+    for name, fusion in FUSIONS.items():
+        if _is_stored(method, fusion, method.config.confidence):
+            yield replace(_own(method), knob="fusion", setting=name, fusion=fusion)
+
+
+def threshold_variants(method: Method, condition: Condition) -> Iterator[Variant]:
+    """Each threshold in turn; on clean images also for random subsets of the samples."""
+    own, total = _own(method), method.samples_per_image
+    subsets, rng = [own.subset], np.random.default_rng(0)
+    if condition == CLEAN:
+        counts = [count for count in SAMPLE_COUNTS if count < total] * _SUBSETS
+        subsets += [tuple(sorted(rng.permutation(total)[:count].tolist())) for count in counts]
+        for confidence in CONFIDENCES:
+            if _is_stored(method, own.fusion, confidence):
+                yield replace(
+                    own, knob="confidence", setting=str(confidence), confidence=confidence
+                )
+    for knob, settings in THRESHOLDS.items():
+        for setting in settings:
+            fusion = replace(own.fusion, **{knob: setting})  # type: ignore[arg-type]
+            yield from (Variant(knob, str(setting), fusion, own.confidence, s) for s in subsets)
+
+
+def _own(method: Method) -> Variant:
+    everything = tuple(range(method.samples_per_image))
+    return Variant("", "", method.config.fusion, method.config.confidence, everything)
+
+
+def _is_stored(method: Method, fusion: FusionConfig, confidence: float) -> bool:
+    stored = method.config.fusion.sample_threshold(method.fusion_confidence)
+    return fusion.sample_threshold(confidence) >= stored
+
+
+def _subset(samples: Samples, subset: tuple[int, ...]) -> Samples:
+    chosen = torch.tensor(subset)
+    samples = samples[torch.isin(samples.sample, chosen)]
+    return replace(samples, sample=torch.searchsorted(chosen, samples.sample), count=len(subset))
