@@ -3,7 +3,8 @@
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -27,7 +28,7 @@ def resolve_device(name: str | torch.device = "auto") -> torch.device:
     require(known, f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
     if kind == "cpu":
         return torch.device("cpu")
-    gpu, gpus = int(index or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    gpu, gpus = int(index or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     require(gpu < gpus, f"device cuda:{gpu} was asked for, but torch sees {gpus} GPUs")
     return torch.device("cuda", gpu)
 
@@ -47,6 +48,12 @@ def available_cores() -> int:
     """The cores that this process may use, shared fairly among the ranks on this machine."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def in_threads(function: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
+    """`map` over as many threads as torch has, for image work that releases the GIL."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(function, *arguments))
 
 
 def reuse_freed_memory() -> None:
@@ -80,6 +87,11 @@ class World:
         value = value / self.size
         dist.all_reduce(value)
         return value
+
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite `tensors` with the main rank's."""
+        for tensor in tensors if self.size > 1 else ():
+            dist.broadcast(tensor, src=0)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, in rank order, on every rank."""

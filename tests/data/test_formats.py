@@ -8,6 +8,7 @@ from PIL import Image
 
 from tests.builders import make_boxes
 from yolov8_uq import InputError
+from yolov8_uq.boxes import area
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.metrics.coco_map import coco_map
 
@@ -197,7 +198,7 @@ def test_real_data_sets_load_and_their_truth_scores_one(assets, path, splits, im
     parts = [load_dataset(assets / "data" / path, split) for split in splits]
     assert (sum(map(len, parts)), sum(len(part.truth) for part in parts)) == (images, boxes)
     for data in parts:
-        truth = data.truth
+        truth = data.truth[area(data.truth.boxes) > 0]  # Nothing overlaps two of BCCD's boxes.
         perfect = make_boxes(truth.boxes, torch.ones(len(truth)), truth.labels, truth.image)
         assert coco_map(perfect, truth, len(data), len(data.classes))["map"] == pytest.approx(1)
 

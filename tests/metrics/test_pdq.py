@@ -21,7 +21,8 @@ def quality_pixel_by_pixel(box, sigma, mask):
     p[p < 0.0027] = 0
     outside = ~np.outer(mask.any(1), mask.any(0))
     loss = -np.log(p[mask] + 1e-14).sum() - np.log(1 - p[outside] + 1e-14).sum()
-    return np.exp(-loss / mask.sum())
+    quality = np.exp(-loss / mask.sum())
+    return quality if quality > 1e-8 else 0
 
 
 @pytest.mark.parametrize("seed", range(12))

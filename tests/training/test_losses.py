@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from tests.builders import assert_same_rows, lively_model, make_truth
 from yolov8_uq.boxes import from_xywh
 from yolov8_uq.structures import Targets
-from yolov8_uq.training.assigner import PAIR_BUDGET, assign
+from yolov8_uq.training.assigner import assign
 from yolov8_uq.training.losses import (
     AleatoricConfig,
     aleatoric_loss,
@@ -29,7 +29,7 @@ def crowded(count=200):
 def test_the_assignment_does_not_depend_on_the_memory_budget(model, device):
     output, targets = model.to(device)(IMAGES.to(device)), crowded().to(device)
     whole = assign(output, targets)
-    with mock.patch.dict(PAIR_BUDGET, {device.type: 1000}):
+    with mock.patch("yolov8_uq.training.assigner.PAIR_BUDGET", 1000):
         assert_same_rows(assign(output, targets), whole, rtol=1e-5, atol=1e-7)
 
 
@@ -43,8 +43,7 @@ def test_the_losses_never_read_a_value_back_from_the_device(model):
     """Tensors on "meta" have no values, so whatever would wait for a GPU raises here."""
     model, targets = model.to("meta"), crowded().to("meta")
     output = model(IMAGES.to("meta"))
-    with mock.patch.dict(PAIR_BUDGET, meta=2**12):
-        assignment = assign(output, targets)
+    assignment = assign(output, targets)
     terms = detection_losses(output, targets, assignment)
     terms["aleatoric"] = aleatoric_loss(
         model.aleatoric, output, targets, assignment, AleatoricConfig()

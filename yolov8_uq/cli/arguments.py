@@ -15,7 +15,9 @@ C = TypeVar("C")
 
 def parse(config: type[C], command: str, arguments: Sequence[str], bare: str | None = None) -> C:
     """Build `config` from the arguments. Words that follow no option go to the field `bare`."""
-    set_parsing_settings(docstring_parse_attribute_docstrings=True, allow_abbrev=False)
+    set_parsing_settings(
+        docstring_parse_attribute_docstrings=True, allow_abbrev=False, config_include_enabled=True
+    )
     parser = ArgumentParser(
         prog=f"yolov8-uq {command}",
         usage="%(prog)s [--config FILE] [--SETTING VALUE ...]"

@@ -166,7 +166,7 @@ class Dataset:
         for path in map(Path, self.paths.tolist()):
             digest.update(f"{path.name} {path.stat().st_size}".encode(errors="surrogateescape"))
         for tensor in self.truth.tensors().values():
-            digest.update(tensor.contiguous().numpy())
+            digest.update(tensor.numpy().tobytes())
         return digest.hexdigest()[:16]
 
     def image_digests(self) -> list[str]:

@@ -1,12 +1,11 @@
 """Training batches, each a pure function of the seed and the step.
 
-Nothing is carried from one batch to the next, so neither the number of workers or ranks nor
-resuming changes what the network sees.
+Neither the number of workers or ranks nor resuming can therefore change what the network sees.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache, lru_cache
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import cv2
@@ -19,13 +18,14 @@ from yolov8_uq.data.augment import AugmentConfig, Example, augment
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.letterbox import Letterbox
 from yolov8_uq.errors import InputError
-from yolov8_uq.hardware import available_cores
+from yolov8_uq.hardware import available_cores, in_threads
 from yolov8_uq.seeding import derive_seed
 from yolov8_uq.structures import Targets
 
 # A mosaic's other three images come from this many neighbours in the epoch's shuffled order.
-# A batch therefore decodes each image once instead of four times, and needs no cache.
+# A batch therefore decodes each image once instead of four times.
 MOSAIC_POOL = 16
+_CACHE_BYTES = 2**27  # A data set that fits is decoded only once.
 
 
 class Batch(NamedTuple):
@@ -44,6 +44,7 @@ class TrainingBatches:
     epochs: int
     seed: int
     shards: int = 1
+    _decoded: dict[int, Example] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -57,16 +58,22 @@ class TrainingBatches:
         start = step * self.batch_size + shard * count
         mosaic = self.config.mosaic * (epoch < self.epochs - self.config.mosaic_off_epochs)
 
-        load = cache(self._load)
-        examples = []
-        for position in range(start, start + count):
+        def choose(position: int) -> tuple[list[int], np.random.Generator]:
             rng = np.random.default_rng(derive_seed(self.seed, "augment", epoch, position))
-            chosen = [order[position]]
-            if rng.random() < mosaic:
-                pool = order[position - position % MOSAIC_POOL :][:MOSAIC_POOL]
-                chosen = list(rng.permutation([*chosen, *rng.choice(pool, 3)]))
-            examples.append(augment([load(i) for i in chosen], self.image_size, self.config, rng))
-        return _collate(examples)
+            if rng.random() >= mosaic:
+                return [order[position]], rng
+            pool = order[position - position % MOSAIC_POOL :][:MOSAIC_POOL]
+            return list(rng.permutation([order[position], *rng.choice(pool, 3)])), rng
+
+        def make(chosen: list[int], rng: np.random.Generator) -> Example:
+            return augment([loaded[index] for index in chosen], self.image_size, self.config, rng)
+
+        choices, rngs = zip(*map(choose, range(start, start + count)), strict=True)
+        small = len(self.dataset) * 3 * self.image_size**2 <= _CACHE_BYTES
+        loaded = self._decoded if small else {}
+        needed = list(set().union(*choices) - loaded.keys())
+        loaded.update(zip(needed, in_threads(self._load, needed), strict=True))
+        return _collate(in_threads(make, choices, rngs))
 
     def _load(self, index: int) -> Example:
         """An image with its longer side at the training size, and its boxes clipped to it."""

@@ -93,7 +93,7 @@ def _appearance(
     if kind == "unseen":
         radius = np.hypot(x, y) / (0.85 + 0.25 * np.cos(5 * np.arctan2(y, x) + rng.uniform(0, 7)))
         stripes = np.sin(rng.uniform(3, 7) * (x + y))[..., None] > 0
-        colour = np.where(stripes, *rng.uniform(70, 255, (2, 3)))
+        colour = np.where(stripes, rng.uniform(70, 255, 3), rng.uniform(70, 255, 3))
     else:
         squareness = 0.5 if kind == "ambiguous" else label
         power = 2 ** (1 + 3 * squareness**2)  # a superellipse: 2 is a disc and 16 nearly a square

@@ -29,9 +29,15 @@ def resampled_map(
 
     sizes = found.labels.bincount(minlength=classes).tolist()
     by_class = zip(
-        objects.T, *(t.split(sizes) for t in (found.image, correct, ignored)), strict=True
+        found.image.split(sizes), correct.split(sizes), ignored.split(sizes), strict=True
     )
-    precision = torch.stack([_class_precision(*one, bootstrap) for one in by_class], dim=1)
+    precision = torch.stack(
+        [
+            _class_precision(objects[:, label], *rows, bootstrap)
+            for label, rows in enumerate(by_class)
+        ],
+        dim=1,
+    )
     precision = precision.masked_fill((objects == 0)[..., None], torch.nan).nanmean(1)
     return {"map": precision.mean(1), "map50": precision[:, 0]}
 

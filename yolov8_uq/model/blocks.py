@@ -21,7 +21,7 @@ class ConvBlock(nn.Module):
         super().__init__()
         self.conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
         self.norm: nn.Module = nn.BatchNorm2d(outputs, eps=1e-3, momentum=0.03)
-        self.activation = nn.SiLU(inplace=True) if activation else nn.Identity()
+        self.activation = nn.SiLU() if activation else nn.Identity()
         self.dropout: Dropout | None = None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -33,6 +33,9 @@ class ConvBlock(nn.Module):
         if isinstance(self.norm, nn.BatchNorm2d):
             self.conv = fuse_conv_bn_eval(self.conv, self.norm)
             self.norm = nn.Identity()
+            # In training this would cost a copy, since the gradient needs the input.
+            if isinstance(self.activation, nn.SiLU):
+                self.activation.inplace = True
 
     def forward_at(self, x: Tensor, cells: tuple[Tensor, ...]) -> Tensor:
         """The output at `cells` (b, y, x) alone, as [N, F]. Needs stride 1 and `fold_norm`."""
@@ -77,7 +80,8 @@ class C2f(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         bypass, x = self.enter(x).chunk(2, dim=1)
-        links = [bypass, x]
+        # The half is read three times, and kernels are slow on a slice of the channels.
+        links = [bypass, x.contiguous(memory_format=torch.channels_last)]
         for bottleneck in self.chain:
             links.append(bottleneck(links[-1]))
         return self.merge(torch.cat(links, dim=1))

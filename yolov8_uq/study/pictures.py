@@ -52,7 +52,7 @@ def draw(
     for box in [] if truth is None else (truth * zoom).tolist():
         pen.rectangle(box, outline=TRUTH, width=4)
     for row in reversed(range(len(found))):
-        text = f"{' '.join(classes[found.labels[row]].split())} {found.scores[row]:.2f}"
+        text = f"{' '.join(classes[int(found.labels[row])].split())} {found.scores[row]:.2f}"
         doubt = float(found.aleatoric_class[row]), float(found.epistemic_class[row])
         _label(pen, font, text, boxes[row], doubt, size[0])
     return picture if close_up else _with_legend(picture, font)

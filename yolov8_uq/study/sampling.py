@@ -47,13 +47,13 @@ def fill_stores(
                 )
 
     units = []
-    if world.is_main and missing():
+    if world.is_main:
         images = chunks[CLEAN, 0]
         fill(CLEAN, 0, images)
         for store, predictor in predictors.items():
             _record_cost(store, predictor, images[:_TIMED_IMAGES])
-        units = missing()
-        _announce_size(list(predictors), chunks, units)
+        if units := missing():
+            _announce_size(list(predictors), chunks, units)
     units = world.gather(units)[0][world.rank :: world.size]
 
     total = sum(len(chunks.indices[chunk]) for _, chunk in units)
@@ -79,6 +79,7 @@ def seconds_per_image(store: SampleStore) -> float:
 def _record_cost(store: SampleStore, predictor: Predictor, images: list[Pixels]) -> None:
     file = store.folder / "cost.json"
     if not file.exists():
+        predictor(images[:1])  # to warm up
         start = time.perf_counter()
         predictor(images)
         seconds = (time.perf_counter() - start) / len(images)

@@ -44,15 +44,14 @@ def sweep(method: Method, condition: Condition, variants: Sequence[Variant]) -> 
             columns = torch.ones(len(matches)), ~matches.ignored, matches.correct, *measures
             row += torch.stack([column.double().sum() for column in columns])
     count, judged, correct, *totals = sums.T
-    table = pd.DataFrame(
-        [(method.name, *condition, v.knob, v.setting, len(v.subset)) for v in variants],
-        columns=_KEYS,
-    ).assign(
-        detections_per_image=count / len(method.dataset),
-        precision=correct / judged,
-        recall=correct / (~method.dataset.truth.crowd).sum(),
+    scores = {
+        "detections_per_image": count / len(method.dataset),
+        "precision": correct / judged,
+        "recall": correct / (~method.dataset.truth.crowd).sum(),
         **{name: total / count for name, total in zip(MEASURES, totals, strict=True)},
-    )
+    }
+    keys = [(method.name, *condition, v.knob, v.setting, len(v.subset)) for v in variants]
+    table = pd.DataFrame(keys, columns=_KEYS).assign(**{n: s.numpy() for n, s in scores.items()})
     return table.groupby(_KEYS, as_index=False, sort=False).mean()
 
 

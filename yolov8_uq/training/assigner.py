@@ -15,8 +15,8 @@ from yolov8_uq.structures import HeadOutput, Rows, Targets
 TOP_K = 10
 SCORE_POWER = 0.5
 OVERLAP_POWER = 6.0
-# Object-anchor pairs held at once: within the cache on a CPU, and a few hundred MB on a GPU.
-PAIR_BUDGET = {"cpu": 2**17, "cuda": 2**22}
+PAIR_BUDGET = 2**21
+"""Object-anchor pairs held at once: about 250 MB at worst."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +28,11 @@ class Assignment(Rows):
     target: Tensor  # [N] row of `Targets`
     positive: Tensor  # [N] true for at most one row per anchor
     quality: Tensor  # [N] the score that the anchor should predict; 0 unless positive
+
+    def select(self, output: HeadOutput) -> HeadOutput:
+        """The output at each row's anchor."""
+        cell = self.image * output.strides.shape[1] + self.anchor
+        return output.map(lambda values: values.flatten(0, 1).index_select(0, cell))
 
 
 @torch.no_grad()
@@ -70,24 +75,37 @@ def _nominate(
     device, count = boxes.device, len(targets)
     nominees = torch.empty(count, TOP_K, dtype=torch.long, device=device)
     nominees_inside = torch.empty_like(nominees, dtype=torch.bool)
-    best = torch.zeros(batch, anchors, dtype=torch.long, device=device)
-    edges = boxes.mT.contiguous()  # [B, 4, A], so that each edge is contiguous
+    # Non-negative floats sort as their bits do. With an overlap in the high half of an integer and
+    # this countdown in the low half, one maximum finds the best target, and the first of equals.
+    countdown = count - torch.arange(count, device=device)
+    first = countdown.new_zeros(batch).scatter_reduce_(0, targets.image, countdown, "amax")
+    best = first[:, None].repeat(1, anchors).flatten()
 
-    chunk = max(1, PAIR_BUDGET[device.type] // anchors)
+    chunk = max(1, PAIR_BUDGET // anchors)
     for start in range(0, count, chunk):
         rows = slice(start, start + chunk)
         part = targets[rows]
         inside = _holds(part.boxes[:, None], output.anchors_px[0], min_side_px)
-        logits = output.class_logits[part.image, :, part.labels]
-        overlap, alignment = _alignment(part.boxes[:, None], edges[part.image].mT, logits, inside)
-        nominees[rows] = alignment.topk(TOP_K).indices
+        # A CPU gains by leaving out the pairs that cannot count; a GPU would wait to learn which.
+        pairs = (
+            inside.flatten().nonzero()[:, 0]
+            if device.type == "cpu"
+            else torch.arange(inside.numel(), device=device)
+        )
+        target, anchor = pairs // anchors, pairs % anchors
+        cell = part.image[target] * anchors + anchor
+        overlap, alignment = _alignment(
+            part.boxes.index_select(0, target),
+            boxes.flatten(0, 1).index_select(0, cell),
+            output.class_logits.flatten(0, 1)[cell, part.labels[target]],
+            inside.flatten()[pairs],
+        )
+        table = alignment.new_zeros(inside.numel()).scatter_(0, pairs, alignment)
+        nominees[rows] = table.view_as(inside).topk(TOP_K).indices
         nominees_inside[rows] = inside.gather(1, nominees[rows])
-        # Non-negative floats sort as their bits do. With the countdown in the low half, one
-        # maximum finds the greatest overlap and, among equals, the first target.
-        countdown = count - torch.arange(start, start + len(part), device=device)
-        key = overlap.view(torch.int32).long() << 32 | countdown[:, None]
-        best.scatter_reduce_(0, part.image[:, None].expand_as(key), key, "amax")
-    return nominees, nominees_inside, count - (best.flatten() & 0xFFFFFFFF)
+        key = overlap.view(torch.int32).long() << 32 | countdown[rows][target]
+        best.scatter_reduce_(0, cell, key, "amax")
+    return nominees, nominees_inside, count - (best & 0xFFFFFFFF)
 
 
 def _holds(boxes: Tensor, points: Tensor, min_side_px: float) -> Tensor:

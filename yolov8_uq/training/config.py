@@ -100,7 +100,7 @@ class TrainConfig:
 
     def decisive(self) -> dict[str, Any]:
         """The settings that decide the result, under their dotted names."""
-        flat = {}
+        flat: dict[str, Any] = {}
         for name, value in asdict(self).items():
             if isinstance(value, dict):
                 flat |= {f"{name}.{inner}": v for inner, v in value.items()}

@@ -62,14 +62,14 @@ def detection_losses(
     output: HeadOutput, targets: Targets, assignment: Assignment, average: Average = lambda x: x
 ) -> dict[str, Tensor]:
     """The unweighted box, class and DFL losses."""
-    chosen, truth = output[assignment.image, assignment.anchor], targets[assignment.target]
+    chosen, truth = assignment.select(output), targets[assignment.target]
     quality = assignment.quality
     normaliser = average(quality.sum()).clamp(min=1)
 
     # BCE(x, t) = BCE(x, 0) - t x, and t is 0 except at the assigned anchors' own class.
     logits = output.class_logits.float()
     zero = logits.new_zeros(()).expand_as(logits)
-    own_logits = logits[assignment.image, assignment.anchor, truth.labels]
+    own_logits = chosen.class_logits.gather(1, truth.labels[:, None])[:, 0].float()
     classes = F.binary_cross_entropy_with_logits(logits, zero, reduction="sum")
     classes = classes - (quality * own_logits).sum()
 
@@ -92,10 +92,9 @@ def aleatoric_loss(
     average: Average = lambda x: x,
 ) -> Tensor:
     """Eq. 4.7, averaged over the assigned anchors. It never moves the predicted boxes directly."""
-    index = assignment.image, assignment.anchor
-    chosen = output.map(Tensor.detach)[index]
-    if config.coupled:
-        chosen = replace(chosen, box_features=output.box_features[index])
+    chosen = assignment.select(output)
+    features = chosen.box_features if config.coupled else chosen.box_features.detach()
+    chosen = replace(chosen.map(Tensor.detach), box_features=features)
     truth, boxes = targets.boxes[assignment.target], chosen.boxes_px()
     residual_grid = (truth - boxes) / chosen.strides
     if head.coordinates == "xywh":

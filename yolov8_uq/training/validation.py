@@ -13,6 +13,7 @@ from yolov8_uq.uncertainty.predictor import Predictor
 
 def validate(model: Detector, dataset: Dataset, world: World, workers: int = 0) -> dict[str, float]:
     """The mAP that `evaluate` would give one pass of `model` on clean images."""
+    world.broadcast(model.buffers())  # Each rank has averaged its own BatchNorm statistics.
     predictor, chunks = Predictor(model, device=world.device), Chunks(dataset)
     mine = range(world.rank, len(chunks), world.size)
     parts = []

@@ -42,10 +42,10 @@ def suppress(
 def _poll(kept: Samples, candidates: Samples, iou_threshold: float) -> Samples:
     """Record how closely, and how confidently, the anchors that each box suppresses agree with it."""
     classes = kept.class_probs.shape[1]
-    groups = ((x.image * x.count + x.sample) * classes + x.labels for x in (kept, candidates))
+    own, other = ((x.image * x.count + x.sample) * classes + x.labels for x in (kept, candidates))
     votes, score_sum = torch.zeros_like(kept.scores), torch.zeros_like(kept.scores)
     spread_sum = torch.zeros_like(kept.boxes)
-    for box, voter, _ in overlaps_between(kept.boxes, candidates.boxes, *groups, iou_threshold):
+    for box, voter, _ in overlaps_between(kept.boxes, candidates.boxes, own, other, iou_threshold):
         score = candidates.scores[voter]
         distance = (candidates.boxes[voter] - kept.boxes[box]).abs()
         votes.index_add_(0, box, torch.ones_like(score))

@@ -137,6 +137,7 @@ class Predictor:
             found = replace(found, image=found.image + first)
             yield from (found[rows] for rows in found.image_slices(first, first + len(window)))
             first += len(window)
+            del window  # before the next is read
 
     @torch.no_grad()
     def sample(self, images: Sequence[Pixels]) -> Samples:

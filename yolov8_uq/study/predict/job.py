@@ -68,8 +68,9 @@ def predict(job: PredictJob) -> tuple[int, int]:
         for number, found in enumerate(predictor.stream(readable()), 1):
             file, pixels = waiting.popleft()
             result = Result(number, str(file), (pixels.shape[1], pixels.shape[0]), found)
-            for writer in (*writers, ranking):
+            for writer in writers:
                 writer.add(result)
+            ranking.add(result)
             if job.pictures:
                 gallery.mkdir(parents=True, exist_ok=True)
                 draw(pixels, found, predictor.classes).save(gallery / names[file], quality=90)

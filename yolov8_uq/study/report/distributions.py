@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 import torch
@@ -71,14 +72,16 @@ def sorted_errors(evidence: Evidence) -> Iterator[Exhibit]:
         yield Exhibit("examples", f"{name}: typical detections and the worst", caption, figure)
 
 
-def _half_violin(axes: Axes, values: Tensor, position: int, side: str, colour: str) -> None:
+def _half_violin(
+    axes: Axes, values: Tensor, position: int, side: Literal["low", "high"], colour: str
+) -> None:
     logs = values[values > 0].log10()
     if len(logs.unique()) < 2:
         return
     points = np.quantile(logs.numpy(), np.linspace(0.005, 0.995, min(len(logs), _MOST_POINTS)))
     parts = axes.violinplot(
         points, [position], widths=0.85, showextrema=False, showmedians=True, side=side
-    )  # type: ignore[arg-type]
+    )
     parts["cmedians"].set(color=colour)
     for body in parts["bodies"]:  # type: ignore[attr-defined]
         body.set(facecolor=colour, alpha=0.6 if side == "low" else 0.25)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
@@ -51,7 +52,7 @@ def survivorship(evidence: Evidence) -> Iterator[Exhibit]:
         "Only the objects found at every severity so far, as a multiple of the same objects' mean "
         "on clean images. Unlike a plain mean, this cannot rise because small objects dropped out."
     )
-    metrics = (*MEASURES, "followed_share")
+    metrics: Sequence[str] = (*MEASURES, "followed_share")
     yield from _grid(
         evidence, "followed", "The same objects, followed", caption, metrics, _followed
     )
@@ -104,6 +105,10 @@ def _grid(
             for method, own in rows.groupby("method", sort=False):
                 for axes, metric in zip(row, metrics, strict=True):
                     _line(axes, curve(own, metric), styles[method], 0.45 / (2 + len(styles)))
+        for axes in grid.flat:
+            if not np.isfinite(axes.dataLim.intervaly).all():
+                axes.text(0.5, 0.5, "no detections", ha="center", transform=axes.transAxes)
+                axes.set_yticks([])
         for top, bottom, metric in zip(grid[0], grid[-1], metrics, strict=True):
             top.set_title(label(metric).partition(" (")[0] if curve is _followed else label(metric))
             bottom.set_xlabel(x_label)

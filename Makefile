@@ -1,0 +1,35 @@
+# Each target does its own set-up, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+# Our dependencies pull in two builds of OpenCV under one name. Keep the one without libGL.
+define install
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '$(1)'
+	$(BIN)/pip uninstall --quiet --yes opencv-python
+	$(BIN)/pip install --quiet --force-reinstall --no-deps opencv-python-headless
+	touch $@
+endef
+
+.PHONY: install demo test lint
+
+install: .venv/installed
+
+demo: .venv/installed
+	$(BIN)/yolov8-uq demo
+
+test: .venv/installed-for-tests
+	$(BIN)/pytest
+
+lint: .venv/installed-for-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: setup.cfg
+	$(call install,.)
+
+.venv/installed-for-tests: setup.cfg
+	$(call install,.[test])
+	touch .venv/installed

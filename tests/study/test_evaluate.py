@@ -1,0 +1,155 @@
+import shutil
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+import torch
+
+from tests.builders import assert_same_rows, lively_model
+from yolov8_uq import InputError, Predictor, save_model
+from yolov8_uq.data import chunks
+from yolov8_uq.data.corruptions import CLEAN
+from yolov8_uq.data.scenes import CLASSES
+from yolov8_uq.structures import MEASURES, Detections
+from yolov8_uq.study.evaluate import evaluate
+from yolov8_uq.study.study import Study
+from yolov8_uq.study.sweeps import fusion_variants, sweep, threshold_variants
+from yolov8_uq.uncertainty.fusion import THESIS_FUSION
+from yolov8_uq.uncertainty.methods import MethodConfig
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The number of images in each call of a network, as the study makes them."""
+    original, calls = Predictor.sample_for_map, []
+
+    def counted(self, images):
+        calls.append(len(images))
+        return original(self, images)
+
+    monkeypatch.setattr(Predictor, "sample_for_map", counted)
+    return calls
+
+
+def test_the_tables_and_the_store(config, monkeypatch):
+    original, corrupted = chunks.corrupt, []
+    monkeypatch.setattr(chunks, "corrupt", lambda *a: corrupted.append(a[1:]) or original(*a))
+    evaluate(config)
+    assert len(corrupted) == len(set(corrupted)) == 2 * 35
+
+    results = pd.read_csv(config.out / "results.csv")
+    assert list(results) == ["method", "corruption", "severity", "metric", "value", "low", "high"]
+    promised = {"map", "map50", "detections_per_image", "mean_diameter", *MEASURES, "box_nll"}
+    promised |= {"coverage_50", "coverage_90", "coverage_95", "dece", "auroc_score", "pdq"}
+    cells = dict(list(results.groupby(["method", "corruption", "severity"])))
+    assert set(cells) == {(m, *c) for m in config.methods for c in (CLEAN, ("gaussian_noise", 2))}
+    assert all(promised <= set(rows.metric) for rows in cells.values())
+    bounded = results.dropna()
+    assert ((bounded.low <= bounded.value) & (bounded.value <= bounded.high)).all()
+
+    pdq = results[results.metric == "pdq"].set_index(["method", "corruption"]).value
+    paired = pd.read_csv(config.out / "comparisons.csv").query(
+        "metric == 'pdq' and corruption == 'clean'"
+    )
+    assert paired.value.item() == pytest.approx(
+        pdq["pair", "clean"] - pdq["dropout", "clean"], abs=1e-6
+    )
+
+    samples = pd.read_parquet(Study.open(config.out).methods[1].store.folder / "samples")
+    assert set(samples["sample"]) == {0, 1, 2}
+    assert set(samples.corruption) == {"clean", "gaussian_noise"}
+    assert samples.class_logits[0].shape == (3,)
+
+
+def test_what_is_scored_is_what_the_predictor_returns(config):
+    evaluate(config)
+    for method, settings in zip(
+        Study.open(config.out).methods, config.methods.values(), strict=True
+    ):
+        live = Detections.cat(config.predictor(settings)(method.dataset.paths.tolist()))
+        labelled = live[live.labels < len(CLASSES)]
+        assert 0 < len(labelled) < len(live)
+        assert_same_rows(method.judge(CLEAN).found, labelled, rtol=5e-3, atol=2e-3)
+
+
+def test_a_killed_study_repeats_no_finished_work(config, passes, monkeypatch, tmp_path):
+    original = chunks.corrupt
+
+    def killed_at_the_first_corruption(pixels, condition, name):
+        if condition != CLEAN:
+            raise KeyboardInterrupt
+        return pixels
+
+    monkeypatch.setattr(chunks, "corrupt", killed_at_the_first_corruption)
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(config)
+    monkeypatch.setattr(chunks, "corrupt", original)
+    resumed = evaluate(config)
+    assert sum(passes) == 2 * 2 * 35
+    pd.testing.assert_frame_equal(resumed, evaluate(replace(config, out=tmp_path / "fresh")))
+
+
+def test_changed_weights_pixels_or_settings_are_never_reused(config, passes, tmp_path):
+    data, weights = shutil.copytree(config.data, tmp_path / "data"), tmp_path / "model.pt"
+    save_model(lively_model(0, CLASSES), weights)
+    config = replace(config, data=data, methods={}, weights=weights, corruptions=(), resamples=0)
+
+    def images_run(**changes):
+        passes.clear()
+        evaluate(replace(config, **changes))
+        return sum(passes)
+
+    assert (images_run(), images_run(name="renamed"), images_run(nms_iou=0.5)) == (35, 0, 35)
+    save_model(lively_model(1, CLASSES), weights)
+    assert images_run() == 35
+    shutil.copyfile(data / "images/val/val0001.bmp", data / "images/val/val0002.bmp")
+    assert images_run() == 35
+
+
+def test_a_condition_without_detections_has_empty_cells(config):
+    results = evaluate(replace(config, confidence=0.999999, corruptions=(), fusion=THESIS_FUSION))
+    assert results[results.metric.isin(MEASURES)].value.isna().all()
+    assert "pair,clean,0,epistemic_box,,,\n" in (config.out / "results.csv").read_text()
+
+
+def test_sweeps_come_from_the_store_alone_and_agree_with_a_fresh_study(
+    config, tmp_path, monkeypatch
+):
+    config = replace(config, corruptions=(), methods={"dropout": config.methods["dropout"]})
+    fresh = {
+        "default": evaluate(config),
+        "thesis": evaluate(replace(config, out=tmp_path / "a", fusion=THESIS_FUSION)),
+        "0.7": evaluate(
+            replace(config, out=tmp_path / "b", fusion=replace(config.fusion, iou=0.7))
+        ),
+    }
+    monkeypatch.setattr(torch, "conv2d", None)
+    monkeypatch.setattr(torch.nn.functional, "conv2d", None)
+    (method,) = Study.open(config.out).methods
+    table = sweep(method, CLEAN, [*fusion_variants(method), *threshold_variants(method, CLEAN)])
+    assert set(table.samples) == {2, 3}
+    for setting, results in fresh.items():
+        row, expected = (
+            table[(table.setting == setting) & (table.samples == 3)],
+            results.set_index("metric").value,
+        )
+        for metric in ("detections_per_image", "recall", *MEASURES):
+            assert row[metric].item() == pytest.approx(expected[metric], rel=1e-4)
+    by_confidence = table[table.knob == "confidence"]
+    assert by_confidence.setting.astype(float).min() == config.confidence
+    assert by_confidence.detections_per_image.is_monotonic_decreasing
+
+
+def test_mistakes_stop_before_anything_is_written(config, members, tmp_path):
+    save_model(lively_model(classes=("x", "y"), aleatoric=None), other := tmp_path / "other.pt")
+    for method, message in [
+        (MethodConfig(), "weights is needed"),
+        (MethodConfig(weights=(members[0], members[0])), "given twice"),
+        (MethodConfig(weights=(members[0], other)), "other classes"),
+        (MethodConfig(weights=other), "no class named 'disc'"),
+        (MethodConfig(weights=other, aleatoric_fallback=False), "no aleatoric head"),
+        (MethodConfig(weights=members[0], samples=20), "no dropout"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            evaluate(replace(config, methods={"m": method}))
+    assert not config.out.exists()
