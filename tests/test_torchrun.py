@@ -49,7 +49,7 @@ def one_thread_like_each_rank():
 
 @pytest.fixture
 def half_empty(tmp_path):
-    """One labelled training image and one of background, so every step has a rank without objects."""
+    """One labelled training image and one of background: each step has a rank without objects."""
     write_scenes(root := tmp_path / "data", "train", 2)
     write_scenes(root, "val", 35)
     document = json.loads((file := root / "annotations/instances_train.json").read_text())

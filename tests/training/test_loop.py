@@ -45,7 +45,7 @@ def detector_only(weights):
 
 
 def test_a_run_leaves_its_model_record_and_curves(config, device):
-    config = replace(config, val_split="val", device=str(device))
+    config = replace(config, val_split="val", size="n", device=str(device))
     (checkpoint,) = train(config)
     assert load_model(checkpoint).spec.classes == CLASSES
     assert parse(TrainConfig, "train", ["--config", str(config.out / "config.yaml")]) == config

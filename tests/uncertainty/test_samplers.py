@@ -153,3 +153,9 @@ def test_tta_maps_every_view_back_to_the_image(model):
     torch.testing.assert_close(samples.boxes, torch.tensor([[12.0, 8, 32, 40]]).expand(6, 4))
     halved, halved_and_mirrored = samples.aleatoric_cov[:2].diagonal(dim1=1, dim2=2).tolist()
     assert (halved, halved_and_mirrored) == ([64, 16, 16, 16], [16, 16, 64, 16])
+
+
+def test_synchronised_batchnorm_is_folded_too(model):
+    expected = SinglePass(model)(IMAGES, 0.1, [0])
+    torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    assert_same_rows(SinglePass(model)(IMAGES, 0.1, [0]), expected)

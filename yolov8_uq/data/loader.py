@@ -85,7 +85,7 @@ class TrainingBatches:
 
 
 def default_workers(device: torch.device) -> int:
-    """None on a CPU, whose cores the network needs; else all cores but the one that feeds the GPU."""
+    """None on a CPU, whose cores the network needs; else all but the core that drives the GPU."""
     return 0 if device.type == "cpu" else min(available_cores() - 1, 16)
 
 

@@ -1,4 +1,4 @@
-"""How far scores are from the frequencies that they claim. Bins are equal and closed on the left."""
+"""How far scores are from the frequencies they claim. Bins are equal and closed on the left."""
 
 import torch
 from torch import Tensor

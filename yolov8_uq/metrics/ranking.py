@@ -29,7 +29,7 @@ class Ranking:
         return auroc, (self.ideal - of_error) / (self.rows * self.error)
 
     def _rank_sums(self, uncertainty: Tensor) -> Tensor:
-        """[1 + resamples, 2] each outcome summed over rows, times the weight ranked below the row."""
+        """[1 + resamples, 2] the sum over rows of each outcome times the row's mid-rank."""
         values, order = uncertainty.sort()
         first, last = (torch.searchsorted(values, values, right=right) for right in (False, True))
         outcomes, sums = self.outcomes[order], []

@@ -62,7 +62,7 @@ def _by_image(judgement: Judgement) -> dict[str, Tensor]:
 
 
 def robustness(scores: dict[Condition, Scores]) -> Scores:
-    """mPC and rPC (Michaelis et al. 2019); nothing unless all 15 corruptions ran at all severities."""
+    """mPC and rPC (Michaelis et al. 2019); nothing unless the whole benchmark has run."""
     benchmark = [Condition(name, severity) for name in BENCHMARK for severity in SEVERITIES]
     if not scores.keys() >= set(benchmark):
         return {}

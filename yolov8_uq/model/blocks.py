@@ -30,7 +30,7 @@ class ConvBlock(nn.Module):
 
     def fold_norm(self) -> None:
         """Merge the BatchNorm statistics into the convolution, for inference."""
-        if isinstance(self.norm, nn.BatchNorm2d):
+        if isinstance(self.norm, nn.BatchNorm2d | nn.SyncBatchNorm):
             self.conv = fuse_conv_bn_eval(self.conv, self.norm)
             self.norm = nn.Identity()
             # In training this would cost a copy, since the gradient needs the input.

@@ -106,4 +106,5 @@ def overview(results: pd.DataFrame) -> str:
 
 def number(value: float) -> str:
     """About three significant digits, without an exponent."""
-    return f"{value:.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2 if abs(value) >= 1 else 3}f}"
+    decimals = sum(abs(value) < limit for limit in (1, 10, 100))
+    return f"{value:.{decimals}f}"

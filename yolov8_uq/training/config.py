@@ -106,4 +106,4 @@ class TrainConfig:
                 flat |= {f"{name}.{inner}": v for inner, v in value.items()}
             elif name not in _INCIDENTAL:
                 flat[name] = value
-        return flat | {"epochs": self.total_epochs}
+        return flat

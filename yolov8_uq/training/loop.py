@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import islice, product
 from pathlib import Path
 
@@ -16,8 +17,8 @@ from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.formats import find_split, load_dataset
 from yolov8_uq.data.loader import Batch, TrainingBatches, default_workers, in_workers
 from yolov8_uq.errors import InputError, require
-from yolov8_uq.files import file_digest
 from yolov8_uq.hardware import World, resolve_device
+from yolov8_uq.provenance import record_run
 from yolov8_uq.training.config import TrainConfig
 from yolov8_uq.training.initial import initial_model
 from yolov8_uq.training.run_folder import RunFolder
@@ -66,18 +67,14 @@ def _run(config: TrainConfig, training: Dataset, validation: Dataset | None, wor
     model = initial_model(config, training)
     training = training.with_classes(model.spec.classes)
     validation = validation and validation.with_classes(model.spec.classes)
-    size, shards = config.image_size or model.spec.image_size, world.size * config.accumulate
+    size, epochs = config.image_size or model.spec.image_size, config.total_epochs
+    config = replace(config, size=model.spec.size, image_size=size, epochs=epochs)
+    shards = world.size * config.accumulate
     batches = TrainingBatches(
-        training, config.augment, size, config.batch_size, config.total_epochs, config.seed, shards
+        training, config.augment, size, config.batch_size, epochs, config.seed, shards
     )
     learner = Learner(model, config, world, batches.steps_per_epoch)
-    contents = {
-        "data": training.fingerprint(),
-        "weights": config.weights and file_digest(config.weights),
-    }
-    folder = RunFolder(
-        config, config.decisive() | contents | {"size": model.spec.size, "image_size": size}
-    )
+    folder = RunFolder(config, training)
 
     with ExitStack() as stack:
         if world.is_main:
@@ -89,19 +86,24 @@ def _run(config: TrainConfig, training: Dataset, validation: Dataset | None, wor
             len(set(world.gather(done))) == 1,
             f"{config.out}: the ranks see different checkpoints; use a folder that all can read",
         )
-        if done == config.total_epochs:
+        if done == epochs:
             log.info("%s is finished", folder.checkpoint)
             return folder.checkpoint
         log.info("%s %s at epoch %d", "Resuming" if done else "Starting", config.out, done + 1)
         if world.is_main:
-            folder.begin()
+            setting = {
+                "device": str(world.device),
+                "ranks": world.size,
+                "dtype": str(learner.dtype),
+            }
+            record_run(config.out, config, **setting, threads=torch.get_num_threads())
             curves = stack.enter_context(SummaryWriter(str(config.out), purge_step=done + 1))
 
         workers = default_workers(world.device) if config.workers is None else config.workers
         stream = _stream(batches, learner.steps_taken, config.accumulate, world, workers)
-        for epoch in range(done + 1, config.total_epochs + 1):
-            results = _epoch(learner, stream, f"epoch {epoch}/{config.total_epochs}")
-            if validation and (epoch % config.validate_every == 0 or epoch == config.total_epochs):
+        for epoch in range(done + 1, epochs + 1):
+            results = _epoch(learner, stream, f"epoch {epoch}/{epochs}")
+            if validation and (epoch % config.validate_every == 0 or epoch == epochs):
                 results |= validate(learner.average.model, validation, world, workers)
             if world.is_main:
                 folder.save(learner, {"epoch": epoch, **results})

@@ -36,7 +36,7 @@ class AleatoricConfig:
     head: Literal["edges", "xywh", "none"] = "edges"
     """What the aleatoric head predicts variances of, or none for a model without it."""
     coupled: bool = False
-    """Let its loss shape the detector's features and share their gradient clip, as the thesis does."""
+    """Let its loss shape the detector's features and share their clipping, as in the thesis."""
     weight: float = 0.1
     """Weight of the heteroscedastic loss."""
     anneal_epochs: float = 0.0

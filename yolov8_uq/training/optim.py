@@ -50,9 +50,12 @@ def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Op
         {"params": gains, "weight_decay": 0.0, "start_lr": 0.0},
         {"params": biases, "weight_decay": 0.0, "start_lr": config.warmup_bias_lr},
     ]
-    if config.name == "sgd":
-        return torch.optim.SGD(groups, config.lr, config.momentum, nesterov=True, fused=True)
-    return torch.optim.AdamW(groups, config.lr, betas=(config.momentum, 0.999), fused=True)
+    if config.name == "adamw":
+        return torch.optim.AdamW(groups, config.lr, betas=(config.momentum, 0.999), fused=True)
+    sgd = torch.optim.SGD(groups, config.lr, config.momentum, nesterov=True, fused=True)
+    # The fused kernel would leave these unset if the gradient scaler skipped the first step.
+    sgd.state.update({p: {"momentum_buffer": torch.zeros_like(p)} for _, p in learning})
+    return sgd
 
 
 def apply_schedule(

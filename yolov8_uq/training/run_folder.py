@@ -7,20 +7,22 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.errors import InputError, require
-from yolov8_uq.files import atomic_text
+from yolov8_uq.files import atomic_text, file_digest
 from yolov8_uq.model.checkpoint import read_checkpoint, save_model
-from yolov8_uq.provenance import record_run
 from yolov8_uq.settings import differences
 from yolov8_uq.training.config import TrainConfig
 from yolov8_uq.training.step import Learner
 
 
 class RunFolder:
-    """`identity` is everything that decides the result; a run resumes only under the same."""
+    """A run resumes only if its `identity`, all that decides the result, is unchanged."""
 
-    def __init__(self, config: TrainConfig, identity: dict[str, Any]) -> None:
-        self.config, self.identity = config, identity
+    def __init__(self, config: TrainConfig, dataset: Dataset) -> None:
+        weights = config.weights and file_digest(config.weights)
+        self.identity = config.decisive() | {"data": dataset.fingerprint(), "weights": weights}
+        self.config = config
         self.checkpoint = config.out / "last.pt"
         self.history: list[dict[str, float]] = []
 
@@ -51,9 +53,6 @@ class RunFolder:
             raise InputError(f"{self.config.out}: another process is training here") from None
         with lock:
             yield
-
-    def begin(self) -> None:
-        record_run(self.config.out, self.config)
 
     def save(self, learner: Learner, epoch: dict[str, float]) -> None:
         """Record a finished epoch. The checkpoint goes last: it is what makes the epoch count."""

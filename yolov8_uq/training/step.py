@@ -57,6 +57,8 @@ class Learner:
         self.config, self.world, self.steps_per_epoch = config, world, steps_per_epoch
         if world.device.type == "cpu":
             reuse_freed_memory()
+        else:
+            torch.backends.cudnn.benchmark = True  # Every batch has the same shape.
         self.model = cast_convolutions(model.to(world.device))
         if config.sync_batchnorm:
             require(world.device.type == "cuda", "sync_batchnorm works only on GPUs")
@@ -64,7 +66,8 @@ class Learner:
         self.average = MovingAverage(self.model)
         self.optimizer = build_optimizer(self.model, config.optimizer)
         objective = Objective(self.model, config, world)
-        self.scaler = torch.GradScaler(world.device.type, enabled=objective.dtype == torch.float16)
+        self.dtype = objective.dtype
+        self.scaler = torch.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
         self.objective = objective if world.size == 1 else DistributedDataParallel(objective)
         self.steps_taken = 0
 

@@ -40,7 +40,7 @@ def suppress(
 
 
 def _poll(kept: Samples, candidates: Samples, iou_threshold: float) -> Samples:
-    """Record how closely, and how confidently, the anchors that each box suppresses agree with it."""
+    """Record how closely and confidently the anchors that each box suppresses agree with it."""
     classes = kept.class_probs.shape[1]
     own, other = ((x.image * x.count + x.sample) * classes + x.labels for x in (kept, candidates))
     votes, score_sum = torch.zeros_like(kept.scores), torch.zeros_like(kept.scores)

@@ -12,7 +12,7 @@ _SUMMARY_LEVEL = 0.9
 
 @dataclass(frozen=True, eq=False)
 class EdgeSpread:
-    """Student-t errors about the predicted edges; Gaussian if the degrees of freedom are infinite."""
+    """Student-t errors about the predicted edges; Gaussian with infinite degrees of freedom."""
 
     scale: Tensor  # [N, 4] px
     degrees_of_freedom: float = math.inf

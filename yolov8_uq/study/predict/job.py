@@ -82,7 +82,8 @@ def predict(job: PredictJob) -> tuple[int, int]:
         ranking.write(stack.enter_context(atomic_text(job.out / "ranking.csv")))
     if failures:
         raise InputError(
-            f"{failures[0]}. Left out {len(failures)} of {len(files)} images; the rest are in {job.out}"
+            f"{failures[0]}. Left out {len(failures)} of {len(files)} images; "
+            f"the rest are in {job.out}"
         )
     return len(files), detections
 

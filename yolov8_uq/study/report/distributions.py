@@ -37,8 +37,8 @@ def violins(evidence: Evidence) -> Iterator[Exhibit]:
             )
         axes.set(title=label(measure), ylabel="log10", xticks=[], xlim=(-0.6, len(styles) - 0.4))
     caption = (
-        "Clean images: correct detections on the left of each violin, wrong ones on the right, with "
-        "their medians. Values of exactly zero, such as a single pass's epistemic ones, are not drawn."
+        "Clean images: correct detections on the left of each violin, wrong ones on the right, "
+        "with their medians. Exact zeros, such as a single pass's epistemic ones, are not drawn."
     )
     yield Exhibit("violins", "Distributions of the four measures", caption, legend(figure, styles))
 
@@ -51,8 +51,8 @@ def sorted_errors(evidence: Evidence) -> Iterator[Exhibit]:
         if len(error):
             ranks = np.linspace(0, 1, 400)
             axes.plot(100 * ranks, np.quantile(error.numpy(), ranks), **styles[name], markevery=40)
-    axes.set(xlabel="Percentile of detections", ylabel="1 - IoU with the nearest object")
-    caption = "Every detection on clean images, from best to worst. Objects of other classes do not count."
+    axes.set(xlabel="Percentile of detections", ylabel="1 - best IoU in its class")
+    caption = "Every detection on clean images, from best to worst."
     yield Exhibit("sorted_errors", "Sorted errors", caption, legend(figure, styles))
 
     name = evidence.clean.xs("map", level="metric").value.fillna(0).idxmax()
@@ -67,7 +67,7 @@ def sorted_errors(evidence: Evidence) -> Iterator[Exhibit]:
             axes.set_axis_off()
         caption = (
             "Above, the middle of that curve; below, its tail, ending in the most confident of the "
-            "worst. Green boxes are the labels of the class; blue bands are aleatoric and orange epistemic."
+            "worst. Green boxes are labels; blue bands are aleatoric and orange ones epistemic."
         )
         yield Exhibit("examples", f"{name}: typical detections and the worst", caption, figure)
 

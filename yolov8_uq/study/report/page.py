@@ -1,4 +1,4 @@
-"""Putting the page together. To add an exhibit, write a function that yields it and list it here."""
+"""Putting the page together. To add an exhibit, write a function that yields it and list it."""
 
 import base64
 import io

@@ -23,8 +23,8 @@ def thresholds(evidence: Evidence) -> Iterator[Exhibit]:
         yield Exhibit(
             f"convergence_{number}",
             f"{method.name}: convergence in the number of samples",
-            "Clean images, averaged over random subsets of the samples. Counterpart of the thesis's "
-            "figures 5.3, 5.4, 5.10 and 5.11.",
+            "Clean images, averaged over random subsets of the samples. Counterpart of the "
+            "thesis's figures 5.3, 5.4, 5.10 and 5.11.",
             _by_threshold(rows[rows.corruption == CLEAN.corruption], "samples"),
         )
         rows = rows[rows.samples == method.samples_per_image]
@@ -46,7 +46,7 @@ def confidence(evidence: Evidence) -> Iterator[Exhibit]:
         for axes, metric in zip([*grid[0, :3], *grid[1]], metrics, strict=True):
             axes.plot(rows.setting.astype(float), rows[metric], **styles[method])
             axes.set(title=label(metric), xlabel="Confidence threshold")
-    caption = "Clean images, before any calibration. Evaluate at a lower confidence to sweep further down."
+    caption = "Clean images, uncalibrated. Evaluate at a lower confidence to sweep further down."
     swept = {method.name: styles[method.name] for method in evidence.swept}
     yield Exhibit("confidence", "The confidence threshold", caption, legend(figure, swept))
 

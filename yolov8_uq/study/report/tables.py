@@ -61,7 +61,7 @@ def counts_and_diameters(evidence: Evidence) -> Iterator[Exhibit]:
                 }
             rows.append(row)
     if rows:
-        caption = "Detections per image and their mean diagonal in px, by severity: the thesis's Table 5.1."
+        caption = "Boxes per image and their mean diagonal in px, by severity (thesis Table 5.1)."
         yield Exhibit("counts_table", "Detections and their size", caption, pd.DataFrame(rows))
 
 

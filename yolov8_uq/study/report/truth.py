@@ -76,5 +76,5 @@ def cost(evidence: Evidence) -> Iterator[Exhibit]:
             axes.plot(milliseconds, score.value, **style)
         axes.set(title=label(metric), xlabel="Milliseconds per image", xscale="log")
         plain_log_ticks(axes.xaxis)
-    caption = "Time to predict, measured roughly on a few images when the study began; training is not counted."
+    caption = "Time to predict, measured roughly on a few images. Training is not counted."
     yield Exhibit("cost", "Cost against quality", caption, legend(figure, styles))

@@ -52,7 +52,7 @@ class Calibration:
     def apply(
         self, found: Detections, sizes: Tensor, confidence: float = 0
     ) -> CalibratedDetections:
-        """Calibrate, keeping the order, and return the boxes whose raw score is above `confidence`."""
+        """The boxes whose raw score is above `confidence`, calibrated and in the same order."""
         probability = self.correctness(box_features(found, sizes)).sigmoid()
         # The label takes the calibrated probability; the other classes cannot claim more than
         # is left, nor more than the label.
@@ -118,7 +118,7 @@ def fit_calibration(
     predictor: dict[str, Any],
     images: Sequence[str],
 ) -> Calibration:
-    """Fit on the `judged` detections. `errors_px` [N, 4] is truth minus box, NaN for wrong boxes."""
+    """Fit on the `judged` rows. `errors_px` [N, 4] is truth minus box, NaN for wrong boxes."""
     correct = judged & errors_px.isfinite().all(1)
     # The conformal margin must come from images that the spread was not fitted on.
     held_out = correct & (found.image % 2 == 1)
