@@ -91,9 +91,8 @@ def step_memory(crowd: int) -> None:
     )
     for _ in range(2):
         learner.step([batch])
-    print(
-        f"peak with {crowd} more boxes: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f} MB"
-    )
+    peak_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(f"peak with {crowd} more boxes: {peak_kb / 1e3:.0f} MB")
 
 
 def main() -> None:

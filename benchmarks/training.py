@@ -1,6 +1,6 @@
 """Images per second of whole training epochs, loading included, beside Ultralytics.
 
-python -m benchmarks.training ASSETS [--device cuda] [--precision float32]
+python -m benchmarks.training ASSETS [--device cuda] [--data bccd]
 """
 
 import argparse
@@ -19,6 +19,7 @@ from benchmarks.isolation import import_ultralytics, run_isolated
 from yolov8_uq.boxes import to_xywh
 from yolov8_uq.data.augment import AugmentConfig
 from yolov8_uq.data.formats import load_dataset
+from yolov8_uq.hardware import Precision
 from yolov8_uq.training.config import TrainConfig
 from yolov8_uq.training.loop import train
 
@@ -72,40 +73,36 @@ def peer(data: str, size: str, epochs: str, device: str) -> None:
     print(json.dumps(rates))
 
 
+def our_rate(data: Path, size: int, epochs: int, device: str, precision: Precision) -> float:
+    out = data.parent / precision
+    recipe = dict(batch_size=BATCH, val_split=None, augment=AugmentConfig(mosaic_off_epochs=0))
+    train(
+        TrainConfig(
+            data, out, epochs=epochs, image_size=size, device=device, precision=precision, **recipe
+        )
+    )
+    images = len(load_dataset(data, "train"))
+    counted = images / (-(-images // BATCH) * BATCH)  # not the images that fill our last batch
+    return counted * pd.read_csv(out / "history.csv").images_per_second[1:].median()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("assets", type=Path)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--precision", default="auto")
+    parser.add_argument("--data", nargs="+", choices=WORK, default=WORK)
     arguments = parser.parse_args()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {arguments.device}")
-    print("| Data | Ultralytics, images/s | Ours | Ratio |\n|---|---|---|---|")
-    for name, (size, epochs) in WORK.items():
+    print("| Data | Precision | Ultralytics, images/s | Ours | Ratio |\n|---|---|---|---|---|")
+    for name in arguments.data:
+        work = (*WORK[name], arguments.device)
         with tempfile.TemporaryDirectory() as folder:
             data = copy_as_yolo(arguments.assets / "data" / name, Path(folder))
-            printed = run_isolated(
-                "benchmarks.training", "--peer", data, size, epochs, arguments.device
-            )
+            printed = run_isolated("benchmarks.training", "--peer", data, *work)
             theirs = statistics.median(json.loads(printed.splitlines()[-1])[1:])
-            config = TrainConfig(
-                data,
-                Path(folder) / "run",
-                val_split=None,
-                epochs=epochs,
-                image_size=size,
-                batch_size=BATCH,
-                device=arguments.device,
-                precision=arguments.precision,
-                augment=AugmentConfig(mosaic_off_epochs=0),
-            )
-            train(config)
-            images = len(load_dataset(data, "train"))
-            # The images that fill our last batch are not counted.
-            share = images / (-(-images // BATCH) * BATCH)
-            ours = share * pd.read_csv(config.out / "history.csv").images_per_second[1:].median()
-        print(
-            f"| {name} at {size} px | {theirs:.1f} | {ours:.1f} | {ours / theirs:.2f} |", flush=True
-        )
+            for precision in ("auto", "float32"):
+                ours = our_rate(data, *work, precision)
+                print(f"| {name} | {precision} | {theirs:.1f} | {ours:.1f} | {ours / theirs:.2f} |")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 Neither the number of workers or ranks nor resuming can therefore change what the network sees.
 """
 
+import gc
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -100,7 +101,7 @@ def in_workers(
         num_workers=workers,
         collate_fn=_unchanged,
         pin_memory=pin_memory,
-        worker_init_fn=_one_thread,
+        worker_init_fn=_start_worker,
         generator=torch.Generator(),  # or starting it would advance the global stream
     )
     for item in loader:
@@ -143,5 +144,6 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
-def _one_thread(_: int) -> None:
+def _start_worker(_: int) -> None:
     cv2.setNumThreads(0)
+    gc.freeze()  # A collection would touch, and so copy, every object inherited from the parent.
