@@ -136,6 +136,11 @@ def test_names_that_yaml_would_turn_into_other_things_stay_text(tmp_path):
     assert data.classes == ("no", "007")
 
 
+def test_an_accent_or_a_stray_space_does_not_make_another_class(tmp_path):
+    data = load_dataset(yolo(tmp_path, description="val: images\nnames: [a, 'cafe\u0301 ']"), "val")
+    assert data.with_classes(("caf\u00e9",)).truth.labels.tolist() == [0]
+
+
 def test_classes_are_matched_by_name_or_refused(tmp_path):
     data = load_dataset(coco(tmp_path), "val")
     matched = data.with_classes(("dog", "bird"))

@@ -22,6 +22,7 @@ from yolov8_uq.training.config import TrainConfig
 from yolov8_uq.training.loop import train
 from yolov8_uq.training.losses import AleatoricConfig
 from yolov8_uq.training.optim import OptimizerConfig
+from yolov8_uq.uncertainty.methods import MethodConfig
 
 KILLED_WHILE_SAVING = """
 import os, signal, sys, torch
@@ -89,6 +90,8 @@ def test_a_killed_run_resumes_bit_identically_with_other_workers(config, tmp_pat
     ]
     assert subprocess.run(command, start_new_session=True).returncode == -signal.SIGKILL
     assert len(torch.load(config.out / "last.pt")["training"]["history"]) == 1
+    with pytest.raises(InputError, match="only 1 of 3 epochs"):
+        MethodConfig(weights=config.out).checkpoints()
 
     (resumed,), (straight,) = train(config), train(replace(config, out=tmp_path / "straight"))
     assert_identical(weights_of(resumed), weights_of(straight))

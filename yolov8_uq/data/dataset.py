@@ -1,6 +1,7 @@
 """One split of a data set, whatever format it came in."""
 
 import hashlib
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +18,8 @@ from yolov8_uq.files import file_digest
 from yolov8_uq.structures import Truth
 
 MAX_BOXES_PER_IMAGE = 20_000
+UNLABELLED = ""
+"""The category id of a model's class that the annotations do not list."""
 
 
 class Object(NamedTuple):
@@ -82,7 +85,7 @@ class Dataset:
             raise InputError(f"{source}: image {ids[wrong[0]]} has a box of negative or no size")
         return cls(
             source,
-            tuple(classes),
+            tuple(map(_plain_name, classes)),
             tuple(range(len(classes)) if category_ids is None else category_ids),
             np.array(paths),
             np.array(ids),
@@ -133,7 +136,8 @@ class Dataset:
 
     def with_classes(self, classes: Sequence[str]) -> Self:
         """The same data with its labels renumbered, by name, as a model's `classes` are."""
-        if tuple(classes) == self.classes:
+        classes = tuple(map(_plain_name, classes))
+        if classes == self.classes:
             return self
         require(
             len(set(classes)) == len(classes),
@@ -151,7 +155,7 @@ class Dataset:
         ids = dict(zip(self.classes, self.category_ids, strict=True))
         return replace(
             self,
-            classes=tuple(classes),
+            classes=classes,
             category_ids=tuple(ids.get(name, UNLABELLED) for name in classes),
             truth=replace(self.truth, labels=lookup[self.truth.labels]),
         )
@@ -181,8 +185,9 @@ class Dataset:
         )
 
 
-UNLABELLED = ""
-"""The category id of a model's class that the annotations do not list."""
+def _plain_name(name: str) -> str:
+    """One spelling for names that look alike: macOS stores an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name.strip())
 
 
 def _truth(table: np.ndarray, image: np.ndarray) -> Truth:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from yolov8_uq.errors import require
-from yolov8_uq.model.checkpoint import load_model
+from yolov8_uq.model.checkpoint import load_model, read_checkpoint
 from yolov8_uq.model.dropout import DropoutSettings
 from yolov8_uq.settings import part_of, several
 from yolov8_uq.uncertainty.predictor import PredictConfig, Predictor
@@ -32,7 +32,7 @@ class MethodConfig:
         files = []
         for path in several(self.weights):
             members = sorted(path.glob("member_*"), key=lambda run: (len(run.name), run.name))
-            files += [run / "last.pt" for run in members or [path]] if path.is_dir() else [path]
+            files += [_finished(run) for run in members or [path]] if path.is_dir() else [path]
         return files
 
 
@@ -68,6 +68,18 @@ def build_sampler(method: MethodConfig) -> Sampler:
     if method.tta != TTAConfig():
         sampler = TTA(sampler, method.tta.flip, method.tta.scales)
     return sampler
+
+
+def _finished(run: Path) -> Path:
+    """A run's checkpoint, unless a half-trained model would slip into a result unnoticed."""
+    file = run / "last.pt"
+    if training := read_checkpoint(file).get("training"):
+        done, planned = len(training["history"]), training["identity"]["epochs"]
+        require(
+            done == planned,
+            f"{run}: only {done} of {planned} epochs are done; resume it, or name {file}",
+        )
+    return file
 
 
 def _member(file: Path, method: MethodConfig) -> Sampler:
