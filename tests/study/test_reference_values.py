@@ -2,6 +2,10 @@
 
 import pytest
 
+from yolov8_uq import Detections, Predictor, load_model
+from yolov8_uq.data.corruptions import Condition, corrupt
+from yolov8_uq.data.formats import load_dataset
+from yolov8_uq.metrics.coco_map import coco_map
 from yolov8_uq.study.calibrate import CalibrateConfig, calibrate
 from yolov8_uq.study.config import StudyConfig
 from yolov8_uq.study.evaluate import evaluate
@@ -35,7 +39,6 @@ def test_map(score):
     ("corruption", "severity", "random"),
     [
         ("clean", 0, False),
-        ("brightness", 3, False),
         ("gaussian_noise", 3, True),
         ("motion_blur", 1, True),
         ("pixelate", 5, False),
@@ -47,6 +50,15 @@ def test_corruptions(score, assets, corruption, severity, random):
     assert ours["map"] == pytest.approx(mean_ap, abs=0.02 if random else 0.01)
     assert ours["detections_per_image"] == pytest.approx(boxes, rel=0.1 if random else 0.05)
     assert ours["mean_diameter"] == pytest.approx(diameter, rel=0.05)
+
+
+def test_brightness_with_one_label_per_box_as_the_reference_has_it(assets, coco_weights):
+    data, condition = load_dataset(assets / "data/coco-mini", "val"), Condition("brightness", 5)
+    images = (corrupt(data.image(i), condition, data.name(i)) for i in range(len(data)))
+    found = Detections.cat(Predictor(load_model(coco_weights), confidence=0.001)(images))
+    mean_ap, boxes, _ = reference_row(assets, *condition)
+    assert coco_map(found, data.truth, len(data), 80)["map"] == pytest.approx(mean_ap, abs=0.002)
+    assert (found.scores > 0.25).sum() / len(data) == pytest.approx(boxes, abs=0.02)
 
 
 def test_a_calibration_beats_the_free_baselines(score, assets, coco_weights, tmp_path):

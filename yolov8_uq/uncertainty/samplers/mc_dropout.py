@@ -1,5 +1,6 @@
 """Monte Carlo Dropout (Gal and Ghahramani 2016; thesis 4.2.3)."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,6 +13,8 @@ from yolov8_uq.model.dropout import Dropout, DropoutSettings
 from yolov8_uq.seeding import seeded
 from yolov8_uq.structures import Samples
 from yolov8_uq.uncertainty.samplers.base import Sampler, read_out
+
+log = logging.getLogger(__name__)
 
 # Samples computed at once: few enough for a CPU's cache, enough to occupy a GPU.
 _CHUNK = {"cpu": 4, "cuda": 32}
@@ -35,6 +38,10 @@ class MCDropout(Sampler):
         require(samples >= 1, f"samples must be at least 1, not {samples}")
         dropout = DropoutSettings(site, p, kind).over(model.spec.dropout)
         require(dropout, "there is no dropout to sample; ask for some, as in site='head', p=0.3")
+        if model.spec.dropout is None:
+            log.warning(
+                "Dropout shifts the scores of a model trained without it; fine-tune or calibrate"
+            )
         identity = f"{model.fingerprint()} x {samples} with {dropout}"
         model = model.for_inference()
         model.set_dropout(dropout)
