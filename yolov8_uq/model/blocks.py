@@ -80,8 +80,7 @@ class C2f(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         bypass, x = self.enter(x).chunk(2, dim=1)
-        # The half is read three times, and kernels are slow on a slice of the channels.
-        links = [bypass, x.contiguous(memory_format=torch.channels_last)]
+        links = [bypass, x]
         for bottleneck in self.chain:
             links.append(bottleneck(links[-1]))
         return self.merge(torch.cat(links, dim=1))
