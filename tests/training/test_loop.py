@@ -99,6 +99,20 @@ def test_a_killed_run_resumes_bit_identically_with_other_workers(config, tmp_pat
     assert pd.read_csv(config.out / "history.csv")["epoch"].tolist() == [1, 2, 3]
 
 
+def test_compiling_changes_nothing_but_speed(config, tmp_path, monkeypatch):
+    graphs, compile = [], torch.compile
+
+    def run_as_traced(graph, _):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda f: compile(f, backend=run_as_traced))
+    config = replace(config, epochs=1, precision="float32")
+    compiled = weights_of(*train(replace(config, compile=True, out=tmp_path / "compiled")))
+    assert len(graphs) == 1
+    assert_identical(compiled, weights_of(*train(config)))
+
+
 def test_a_run_is_neither_overwritten_nor_resumed_differently(config, tmp_path):
     (checkpoint,) = train(config)
     written = checkpoint.stat().st_mtime_ns
