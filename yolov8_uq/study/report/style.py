@@ -67,7 +67,9 @@ def panels(
 
 def legend(figure: Figure, styles: dict[str, dict[str, Any]]) -> Figure:
     handles = [Line2D([], [], **style) for style in styles.values()]
-    figure.legend(handles, list(styles), loc="outside lower center", ncols=min(len(styles), 6))
+    entry_inches = 0.6 + 0.07 * max(map(len, styles))
+    columns = max(1, int(figure.get_figwidth() / entry_inches))
+    figure.legend(handles, list(styles), loc="outside lower center", ncols=columns)
     return figure
 
 
