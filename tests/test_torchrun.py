@@ -39,6 +39,13 @@ def torchrun(script, *arguments):
     )
 
 
+def run_with_two_ranks_and_one(command, options, folder):
+    """Leaves the results in `folder`, under "two" and "one"."""
+    done = torchrun(f"{command}.py", *options, "--out", folder / "two")
+    assert done.returncode == 0, done.stderr
+    assert main([command, *map(str, options), "--device", "cpu", "--out", str(folder / "one")]) == 0
+
+
 @pytest.fixture(autouse=True)
 def one_thread_like_each_rank():
     threads = torch.get_num_threads()
@@ -105,11 +112,7 @@ def test_the_batch_size_is_global(scenes, tmp_path):
         4,
     ]
     options += ["--precision", "float32", "--optimizer.name", "sgd", "--aleatoric.min_iou", 0.3]
-    done = torchrun("train.py", *options, "--out", tmp_path / "two")
-    assert done.returncode == 0, done.stderr
-    assert (
-        main(["train", *map(str, options), "--device", "cpu", "--out", str(tmp_path / "one")]) == 0
-    )
+    run_with_two_ranks_and_one("train", options, tmp_path)
     before, one, two = (
         load_model(tmp_path / f).aleatoric.out.weight
         for f in ("start.pt", "one/last.pt", "two/last.pt")
@@ -152,10 +155,5 @@ def test_a_sharded_study_gives_the_same_results(scenes, tmp_path):
         20,
     ]
     options += ["--corruptions", "gaussian_noise", "--severities", 2]
-    done = torchrun("evaluate.py", *options, "--out", tmp_path / "two")
-    assert done.returncode == 0, done.stderr
-    assert (
-        main(["evaluate", *map(str, options), "--device", "cpu", "--out", str(tmp_path / "one")])
-        == 0
-    )
+    run_with_two_ranks_and_one("evaluate", options, tmp_path)
     assert (tmp_path / "two/results.csv").read_text() == (tmp_path / "one/results.csv").read_text()

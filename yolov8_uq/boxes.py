@@ -78,6 +78,11 @@ def to_xywh(boxes: Tensor) -> Tensor:
     return torch.cat([(boxes[..., :2] + boxes[..., 2:]) / 2, sides(boxes)], dim=-1)
 
 
+def to_corner_and_size(boxes: Tensor) -> Tensor:
+    """Edges to COCO's (x1, y1, width, height)."""
+    return torch.cat([boxes[..., :2], sides(boxes)], dim=-1)
+
+
 def from_xywh(boxes: Tensor) -> Tensor:
     centre, half = boxes[..., :2], boxes[..., 2:] / 2
     return torch.cat([centre - half, centre + half], dim=-1)

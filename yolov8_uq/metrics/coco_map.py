@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from yolov8_uq.boxes import sides
-from yolov8_uq.structures import Boxes, Targets, Truth
+from yolov8_uq.boxes import to_corner_and_size
+from yolov8_uq.structures import Boxes, Truth
 
 Backend = Literal["hotcoco", "pycocotools"]
 _MODULES = {
@@ -38,7 +38,8 @@ def coco_map(
 
 def _document(truth: Truth, images: int, classes: int) -> dict[str, Any]:
     """The truth with ids from 1, since pycocotools takes id 0 to mean "unmatched"."""
-    columns = (truth.image + 1, truth.labels + 1, _corner_and_size(truth), truth.area, truth.crowd)
+    boxes = to_corner_and_size(truth.boxes.double())
+    columns = (truth.image + 1, truth.labels + 1, boxes, truth.area, truth.crowd)
     rows = zip(*(column.tolist() for column in columns), strict=True)
     return {
         "info": {},
@@ -54,9 +55,6 @@ def _document(truth: Truth, images: int, classes: int) -> dict[str, Any]:
 def _results(found: Boxes) -> np.ndarray:
     if len(found) == 0:  # pycocotools cannot load an empty list; a box without area finds nothing.
         return np.array([[1.0, 0, 0, 0, 0, 0, 1]])
-    columns = [found.image + 1, _corner_and_size(found), found.scores, found.labels + 1]
+    boxes = to_corner_and_size(found.boxes.double())
+    columns = [found.image + 1, boxes, found.scores, found.labels + 1]
     return torch.column_stack([column.double() for column in columns]).numpy()
-
-
-def _corner_and_size(rows: Targets) -> torch.Tensor:
-    return torch.cat([rows.boxes[:, :2].double(), sides(rows.boxes.double())], dim=1)

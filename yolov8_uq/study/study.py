@@ -35,7 +35,7 @@ class Method:
 
     @property
     def fusion_confidence(self) -> float:
-        return self.calibration.confidence if self.calibration else self.config.confidence
+        return self.config.fusion_confidence(self.calibration)
 
     def judge(self, condition: Condition) -> Judgement:
         """The detections that the method's predictor gives, beside the truth."""

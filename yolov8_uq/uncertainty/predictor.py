@@ -65,6 +65,10 @@ class PredictConfig:
         if self.image_size is not None:
             check_image_size(self.image_size)
 
+    def fusion_confidence(self, calibration: Calibration | None) -> float:
+        """A calibration needs the weaker boxes that it was fitted beside, whatever is reported."""
+        return calibration.confidence if calibration else self.confidence
+
 
 class Predictor:
     """Runs a model or a sampler on images. Other keywords are fields of `PredictConfig`.
@@ -112,8 +116,7 @@ class Predictor:
 
     @property
     def fusion_confidence(self) -> float:
-        """A calibration needs the weaker boxes that it was fitted beside, whatever is reported."""
-        return self.calibration.confidence if self.calibration else self.config.confidence
+        return self.config.fusion_confidence(self.calibration)
 
     def __call__(self, images: Iterable[ImageSource] | ImageSource) -> list[Detections]:
         """One `Detections` per image, in order, on the CPU."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TextIO
 import torch
 from torch import Tensor
 
-from yolov8_uq.boxes import sides, variances
+from yolov8_uq.boxes import area, to_corner_and_size, variances
 from yolov8_uq.metrics.pdq import gaussian_corners
 from yolov8_uq.model.spec import ModelSpec
 from yolov8_uq.structures import MEASURES, CalibratedDetections, Detections
@@ -62,8 +62,8 @@ class CocoWriter(Writer):
             dict(id=result.number, file_name=result.file, width=width, height=height)
         )
         columns = {
-            "bbox": torch.cat([found.boxes[:, :2], sides(found.boxes)], dim=1),
-            "area": sides(found.boxes).prod(1),
+            "bbox": to_corner_and_size(found.boxes),
+            "area": area(found.boxes),
             **_summary(found),
             "all_scores": found.class_probs,
             "aleatoric_cov": found.aleatoric_cov,
