@@ -70,7 +70,7 @@ def main(data: str, *files: str) -> None:
     models = [load_model(file) for file in files]
     dataset = load_dataset(data, "val").with_classes(models[0].spec.classes)
     images = [dataset.image(index) for index in range(len(dataset))]
-    rules.RULES["mutual_best"] = mutual_best
+    rules.RULES["mutual_best"] = rules.Rule(mutual_best)
 
     def detect(source, **fusion) -> Boxes:
         return Predictor(source, device="cpu", fusion=FusionConfig(**fusion)).sample_for_map(

@@ -8,14 +8,17 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
 ROOT = Path(__file__).parent.parent
 
 
-def run_isolated(module: str, *arguments: object) -> str:
-    """Run `python -m module` where it may call `import_ultralytics`, and return what it prints."""
+@contextmanager
+def isolation() -> Iterator[Callable[..., str]]:
+    """Gives a function that runs Python with its arguments, and returns what that prints."""
     with tempfile.TemporaryDirectory() as folder:
         environment = {
             **os.environ,
@@ -25,11 +28,23 @@ def run_isolated(module: str, *arguments: object) -> str:
             "YOLO_CONFIG_DIR": folder,
             "PYTHONPATH": str(ROOT),
         }
-        command = [sys.executable, "-m", module, *map(str, arguments)]
-        done = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(f"{module} failed:\n{done.stderr[-4000:]}")
-    return done.stdout
+
+        def python(*arguments: object) -> str:
+            command = [sys.executable, *map(str, arguments)]
+            done = subprocess.run(
+                command, env=environment, cwd=folder, capture_output=True, text=True
+            )
+            if done.returncode:
+                raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-4000:]}")
+            return done.stdout
+
+        yield python
+
+
+def run_isolated(module: str, *arguments: object) -> str:
+    """Run `python -m module` where it may call `import_ultralytics`, and return what it prints."""
+    with isolation() as python:
+        return python("-m", module, *arguments)
 
 
 def import_ultralytics() -> ModuleType:

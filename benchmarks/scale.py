@@ -26,6 +26,7 @@ from yolov8_uq.model.detector import Detector
 from yolov8_uq.model.spec import ModelSpec
 from yolov8_uq.structures import Targets
 from yolov8_uq.training.config import TrainConfig
+from yolov8_uq.training.recipes.base import Recipe
 from yolov8_uq.training.step import Learner
 
 IMAGES, BOXES = 118_000, 860_000
@@ -86,9 +87,8 @@ def step_memory(crowd: int) -> None:
     batch = Batch(
         torch.randint(256, (16, 640, 640, 3), dtype=torch.uint8), Targets(image, boxes, image)
     )
-    learner = Learner(
-        Detector(ModelSpec(CLASSES)), TrainConfig(Path(), Path()), World(torch.device("cpu")), 1
-    )
+    model, config = Detector(ModelSpec(CLASSES)), TrainConfig(Path(), Path())
+    learner = Learner(model, Recipe(), config, World(torch.device("cpu")), 1)
     for _ in range(2):
         learner.step([batch])
     peak_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,11 +1,9 @@
 """Images per second of whole training epochs, loading included, beside Ultralytics.
 
-python -m benchmarks.training ASSETS [--device cuda] [--data bccd]
+python -m benchmarks.training [--device cuda] [--data bccd]
 """
 
-import argparse
 import json
-import shutil
 import statistics
 import sys
 import tempfile
@@ -13,10 +11,10 @@ import time
 from pathlib import Path
 
 import pandas as pd
-import torch
 
+from benchmarks.inputs import Inputs
 from benchmarks.isolation import import_ultralytics, run_isolated
-from yolov8_uq.boxes import to_xywh
+from benchmarks.timing import PRECISIONS, Table, command_line
 from yolov8_uq.data.augment import AugmentConfig
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.hardware import Precision
@@ -26,24 +24,6 @@ from yolov8_uq.training.loop import train
 WORK = {"bccd": (320, 5), "coco-mini": (640, 2)}
 """Image size and epochs. The first epoch warms up and is not counted."""
 BATCH = 16
-
-
-def copy_as_yolo(source: Path, folder: Path) -> Path:
-    """The training split where Ultralytics may write beside it, with one image to validate on."""
-    data = load_dataset(source, "train")
-    for split, indices in (("train", range(len(data))), ("val", [0])):
-        (images := folder / "images" / split).mkdir(parents=True)
-        (labels := folder / "labels" / split).mkdir(parents=True)
-        for index in indices:
-            shutil.copyfile(data.paths[index], images / Path(data.paths[index]).name)
-            objects = data.objects(index)
-            boxes = (to_xywh(objects.boxes) / data.sizes[index].tile(2)).clamp(0, 1)
-            rows = torch.column_stack([objects.labels, boxes]).tolist()
-            text = "".join(" ".join(f"{value:g}" for value in row) + "\n" for row in rows)
-            (labels / f"{data.name(index)}.txt").write_text(text)
-    description = dict(path=str(folder), train="images/train", val="images/val", names=data.classes)
-    (file := folder / "data.yaml").write_text(json.dumps(description))
-    return file
 
 
 def peer(data: str, size: str, epochs: str, device: str) -> None:
@@ -87,22 +67,21 @@ def our_rate(data: Path, size: int, epochs: int, device: str, precision: Precisi
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("assets", type=Path)
-    parser.add_argument("--device", default="cpu")
+    parser = command_line(__doc__)
     parser.add_argument("--data", nargs="+", choices=WORK, default=WORK)
     arguments = parser.parse_args()
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {arguments.device}")
-    print("| Data | Precision | Ultralytics, images/s | Ours | Ratio |\n|---|---|---|---|---|")
-    for name in arguments.data:
+    table = Table("Data", "Our precision", "Ultralytics, images/s", "Ours", "Ratio")
+    for name in arguments.data if arguments.assets else ["coco-mini"]:
         work = (*WORK[name], arguments.device)
         with tempfile.TemporaryDirectory() as folder:
-            data = copy_as_yolo(arguments.assets / "data" / name, Path(folder))
+            inputs = Inputs(arguments.assets, Path(folder))
+            data = inputs.yolo_copy(name, "train")
             printed = run_isolated("benchmarks.training", "--peer", data, *work)
             theirs = statistics.median(json.loads(printed.splitlines()[-1])[1:])
-            for precision in ("auto", "float32"):
+            for precision in PRECISIONS:
                 ours = our_rate(data, *work, precision)
-                print(f"| {name} | {precision} | {theirs:.1f} | {ours:.1f} | {ours / theirs:.2f} |")
+                title = f"{name if arguments.assets else 'generated'} at {work[0]} px"
+                table.add(title, precision, theirs, ours, ours / theirs)
 
 
 if __name__ == "__main__":

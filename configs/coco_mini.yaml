@@ -1,7 +1,6 @@
 # One pass against head dropout, for a COCO detector with a fitted aleatoric head.
 # Give --data and --out, and see docs/results.md for the run that it names.
 corruptions: thesis
-severities: [1, 3, 5]
 methods:
   single:
     weights: runs/coco/aleatoric

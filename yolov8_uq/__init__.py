@@ -6,7 +6,7 @@ from yolov8_uq.structures import Detections
 from yolov8_uq.uncertainty.clustering import cluster_boxes
 from yolov8_uq.uncertainty.fusion import FusionConfig
 from yolov8_uq.uncertainty.predictor import Predictor
-from yolov8_uq.uncertainty.samplers import TTA, Ensemble, MCDropout
+from yolov8_uq.uncertainty.samplers import TTA, Ensemble, MCDropout, WeightDraws
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "InputError",
     "MCDropout",
     "Predictor",
+    "WeightDraws",
     "cluster_boxes",
     "load_model",
     "save_model",

@@ -12,7 +12,7 @@ from yolov8_uq import __version__
 from yolov8_uq.files import write_text
 from yolov8_uq.settings import plain
 
-_LIBRARIES = ("torch", "torchvision", "numpy", "pillow", "albumentations", "imagecorruptions-imaug")
+_LIBRARIES = ("torch", "numpy", "pillow", "albumentations", "imagecorruptions-imaug")
 
 
 def record_run(folder: Path, config: Any, **facts: object) -> None:

@@ -35,6 +35,11 @@ class Rows:
     def __getitem__(self, index: Any) -> Self:
         """Select rows by mask, indices or slice. One integer gives one row, still as rows."""
         index = [index] if isinstance(index, int) else index
+        if isinstance(index, Tensor) and index.ndim == 1 and index.dtype == torch.bool:
+            if len(index) != len(self):
+                raise IndexError(f"a mask of {len(index)} does not fit {len(self)} rows")
+            rows = index.nonzero()[:, 0]  # once, and not for each field
+            return self.map(lambda value: value.index_select(0, rows.to(value.device)))
         return self.map(lambda value: value[index])
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
@@ -125,6 +130,8 @@ class Samples(Boxes):
     sample: Tensor  # [N] which sample, below `count`
     class_probs: Tensor  # [N, C] independent sigmoids; `scores` is the one of `labels`
     aleatoric_cov: Tensor  # [N, 4, 4] px^2
+    epistemic_cov: Tensor  # [N, 4, 4] px^2; 0 unless the sample speaks for many, as if distilled
+    epistemic_class: Tensor  # [N] nats; likewise
     dfl_variance: Tensor  # [N, 4] px^2
     anchor_spread: Tensor  # [N, 4] px, mean distance to the edges of the boxes that NMS put aside
     anchor_score: Tensor  # [N] their mean score; both count the box itself among them
@@ -132,12 +139,27 @@ class Samples(Boxes):
 
     def moved(self, gain: Tensor, shift: Tensor) -> Self:
         """The samples with each edge at gain * edge + shift; both broadcast to [N, 4]."""
+        both = gain[..., :, None] * gain[..., None, :]
         return replace(
             self,
             boxes=self.boxes * gain + shift,
-            aleatoric_cov=self.aleatoric_cov * gain[..., :, None] * gain[..., None, :],
+            aleatoric_cov=self.aleatoric_cov * both,
+            epistemic_cov=self.epistemic_cov * both,
             dfl_variance=self.dfl_variance * gain.square(),
             anchor_spread=self.anchor_spread * gain.abs(),
+        )
+
+    def mirrored(self, width: float) -> Self:
+        """Reflected about the middle of an image, so that left and right edges change places."""
+        gain, shift = self.boxes.new_tensor([[-1, 1, -1, 1], [width, 0, width, 0]])
+        moved, edges = self.moved(gain, shift), [2, 1, 0, 3]
+        return replace(
+            moved,
+            boxes=moved.boxes[:, edges],
+            aleatoric_cov=moved.aleatoric_cov[:, edges][:, :, edges],
+            epistemic_cov=moved.epistemic_cov[:, edges][:, :, edges],
+            dfl_variance=moved.dfl_variance[:, edges],
+            anchor_spread=moved.anchor_spread[:, edges],
         )
 
 

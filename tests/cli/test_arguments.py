@@ -109,16 +109,18 @@ def test_the_thesis_is_thirty_trainings_and_their_study():
     assert (len(study.conditions()), study.fusion) == (21, THESIS_FUSION)
 
 
-def test_importing_the_package_loads_no_heavy_library():
+def test_the_package_and_predict_load_no_heavy_library():
     heavy = {
         "albumentations",
         "imagecorruptions",
         "matplotlib",
         "pandas",
         "tensorboard",
+        "torchvision",
+        "scipy",
         "ultralytics",
     }
     loaded = subprocess.check_output(
-        [sys.executable, "-c", "import sys, yolov8_uq; print(*sys.modules)"], text=True
+        [sys.executable, "-c", "import sys, yolov8_uq.study.predict; print(*sys.modules)"], text=True
     )
     assert not heavy & set(loaded.split())

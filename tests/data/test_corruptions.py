@@ -2,6 +2,7 @@ import imagecorruptions
 import numpy as np
 import pytest
 
+from tests.builders import blotches
 from yolov8_uq import InputError
 from yolov8_uq.data.corruptions import (
     BENCHMARK,
@@ -45,3 +46,11 @@ def test_the_grid():
         conditions(("noise",), (1,))
     with pytest.raises(InputError, match="from 1 to 5"):
         conditions(("fog",), (6,))
+
+
+@pytest.mark.parametrize("name", ["brightness", "saturate"])
+@pytest.mark.parametrize("severity", [1, 5])
+def test_corrupting_each_colour_once_gives_the_library_s_pixels(name, severity):
+    for pixels in (blotches(), np.zeros((40, 50, 3), np.uint8)):
+        expected = imagecorruptions.corrupt(pixels, severity, name)
+        assert np.array_equal(corrupt(pixels, Condition(name, severity), "a"), expected)

@@ -30,6 +30,20 @@ def test_the_rate_is_exact_to_four_digits():
     assert kept / 4e8 == pytest.approx(0.7, abs=1e-4)
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("p", [0.001, 0.3, 0.999])
+def test_elements_are_dropped_independently(p, sparse):
+    dropout, shape = KINDS["element"](p), (8, 30, 100, 100)
+    with seeded(0):
+        if sparse:
+            keep = dropout.keep_at(shape, torch.ones(8, 100, 100).nonzero(as_tuple=True))
+        else:
+            keep = dropout.keep(shape, torch.device("cpu")).permute(0, 2, 3, 1)
+    z = (keep.reshape(8, 100, 100, 30).double() - (1 - p)) / (p * (1 - p)) ** 0.5
+    for product in (z, *(z * z.roll(1, dim) for dim in range(4)), z * z.roll(4, 3)):
+        assert product.mean().abs() < 4.5 / z.numel() ** 0.5
+
+
 def test_channel_dropout_drops_whole_channels_and_dropblock_whole_squares():
     with seeded(0):
         channels = KINDS["channel"](0.5)(torch.ones(4, 8, 6, 6))

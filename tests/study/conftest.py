@@ -4,8 +4,7 @@ from tests.builders import lively_model
 from yolov8_uq import save_model
 from yolov8_uq.data.scenes import CLASSES
 from yolov8_uq.model.dropout import DropoutSettings
-from yolov8_uq.study.config import StudyConfig
-from yolov8_uq.uncertainty.methods import MethodConfig
+from yolov8_uq.study.config import StudyConfig, StudyMethod
 
 
 @pytest.fixture(scope="session")
@@ -19,11 +18,11 @@ def members(tmp_path_factory):
 
 @pytest.fixture
 def config(scenes, members, tmp_path):
-    dropout = MethodConfig(weights=members[0], dropout=DropoutSettings(p=0.05), samples=3)
+    dropout = StudyMethod(weights=members[0], dropout=DropoutSettings(p=0.05), samples=3)
     return StudyConfig(
         data=scenes,
         out=tmp_path / "study",
-        methods={"pair": MethodConfig(weights=members), "dropout": dropout},
+        methods={"pair": StudyMethod(weights=members), "dropout": dropout},
         corruptions="gaussian_noise",
         severities=2,
         max_boxes=20,

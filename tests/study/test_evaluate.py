@@ -11,11 +11,11 @@ from yolov8_uq.data import chunks
 from yolov8_uq.data.corruptions import CLEAN
 from yolov8_uq.data.scenes import CLASSES
 from yolov8_uq.structures import MEASURES, Detections
+from yolov8_uq.study.config import StudyMethod
 from yolov8_uq.study.evaluate import evaluate
 from yolov8_uq.study.study import Study
 from yolov8_uq.study.sweeps import fusion_variants, sweep, threshold_variants
 from yolov8_uq.uncertainty.fusion import THESIS_FUSION
-from yolov8_uq.uncertainty.methods import MethodConfig
 
 
 @pytest.fixture
@@ -63,10 +63,8 @@ def test_the_tables_and_the_store(config, monkeypatch):
 
 def test_what_is_scored_is_what_the_predictor_returns(config):
     evaluate(config)
-    for method, settings in zip(
-        Study.open(config.out).methods, config.methods.values(), strict=True
-    ):
-        live = Detections.cat(config.predictor(settings)(method.dataset.paths.tolist()))
+    for method in Study.open(config.out).methods:
+        live = Detections.cat(config.jobs()[method.name].predictor()(method.dataset.paths.tolist()))
         labelled = live[live.labels < len(CLASSES)]
         assert 0 < len(labelled) < len(live)
         assert_same_rows(method.judge(CLEAN).found, labelled, rtol=5e-3, atol=2e-3)
@@ -143,12 +141,12 @@ def test_sweeps_come_from_the_store_alone_and_agree_with_a_fresh_study(
 def test_mistakes_stop_before_anything_is_written(config, members, tmp_path):
     save_model(lively_model(classes=("x", "y"), aleatoric=None), other := tmp_path / "other.pt")
     for method, message in [
-        (MethodConfig(), "weights is needed"),
-        (MethodConfig(weights=(members[0], members[0])), "given twice"),
-        (MethodConfig(weights=(members[0], other)), "other classes"),
-        (MethodConfig(weights=other), "no class named 'disc'"),
-        (MethodConfig(weights=other, aleatoric_fallback=False), "no aleatoric head"),
-        (MethodConfig(weights=members[0], samples=20), "no dropout"),
+        (StudyMethod(), "weights is needed"),
+        (StudyMethod(weights=(members[0], members[0])), "given twice"),
+        (StudyMethod(weights=(members[0], other)), "other classes"),
+        (StudyMethod(weights=other), "no class named 'disc'"),
+        (StudyMethod(weights=other, aleatoric_fallback=False), "no aleatoric head"),
+        (StudyMethod(weights=members[0], samples=20), "no dropout"),
     ]:
         with pytest.raises(InputError, match=message):
             evaluate(replace(config, methods={"m": method}))

@@ -9,6 +9,7 @@ from scipy.sparse.csgraph import connected_components
 from torchvision.ops import box_iou
 
 from yolov8_uq import InputError, cluster_boxes
+from yolov8_uq.uncertainty.clustering import _BLOCK
 from yolov8_uq.uncertainty.overlaps import PAIR_BUDGET
 
 # A coarse grid makes ties at the threshold, duplicates and boxes without area common.
@@ -34,7 +35,7 @@ def assert_scipy_s_partition(boxes, image, threshold, device="cpu"):
 def test_equals_connected_components_however_it_is_chunked(rows, threshold, budget, unit):
     x, y, width, height, image = torch.tensor(rows, dtype=torch.long).reshape(-1, 5).T
     boxes = torch.stack([x, y, x + width, y + height], dim=1).float() * unit
-    with mock.patch.dict(PAIR_BUDGET, cpu=budget):
+    with mock.patch.dict(PAIR_BUDGET, cpu=budget), mock.patch.dict(_BLOCK, cpu=budget):
         assert_scipy_s_partition(boxes, image, threshold)
 
 

@@ -1,11 +1,13 @@
 import copy
 from collections import Counter
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
 
 from tests.builders import assert_same_rows, blotches, lively_model
-from yolov8_uq import TTA, Ensemble, InputError, MCDropout, Predictor
+from yolov8_uq import TTA, Ensemble, InputError, MCDropout, Predictor, WeightDraws
 from yolov8_uq.data.letterbox import network_input
 from yolov8_uq.model.dropout import Dropout, DropoutConfig
 from yolov8_uq.seeding import seeded
@@ -50,6 +52,7 @@ def test_mc_dropout_equals_the_plain_module_given_the_same_masks(model, site, ki
     for network in (sampler.model, plain):
         for number, module in enumerate(m for m in network.modules() if isinstance(m, Dropout)):
             module.train().keep = _fixed(module.keep, number)
+            module.keep_at = partial(Dropout.keep_at, module)
     output = plain(IMAGES.expand(3, -1, -1, -1))
     assert_equals_plain_module(sampler(IMAGES, 0.1, [0]), plain, output, 0.1)
 
@@ -95,6 +98,31 @@ def test_what_precedes_dropout_runs_once(model, site, once, per_sample):
         )
     sampler(IMAGES, 0.1, [0])
     assert images_seen == dict.fromkeys(once, 1) | dict.fromkeys(per_sample, 10)
+
+
+def test_a_sample_does_not_depend_on_the_threshold(model):
+    sampler = MCDropout(model, "head", 0.3, samples=4)
+    few, many = sampler(IMAGES, 0.6, [0]), sampler(IMAGES, 0.001, [0])
+    assert 0 < len(few) < len(many) / 4
+    assert_same_rows(few[few.scores > 0.6], many[many.scores > 0.6], rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("drawn", [".out.", "head.boxes.1.first.norm.running_mean", "neck.", ""])
+def test_weight_draws_equal_an_ensemble_of_the_drawn_models(model, drawn):
+    members = [copy.deepcopy(model) for _ in range(3)]
+    names = [n for n, t in model.state_dict().items() if drawn in n and t.is_floating_point()]
+    with seeded(0):
+        for state, name in product([member.state_dict() for member in members], names):
+            state[name].mul_(1 + 0.01 * torch.randn_like(state[name]))
+    model.draws = {name: torch.stack([m.state_dict()[name] for m in members]) for name in names}
+    sampler, stem_runs = WeightDraws(model), []
+    for member in {member.backbone.stem.conv for member in sampler.members}:
+        member.register_forward_hook(lambda *_: stem_runs.append(1))
+    expected = Ensemble(members)(IMAGES, 0.1, [0])
+    assert_same_rows(sampler(IMAGES, 0.1, [0]), expected, rtol=1e-3, atol=1e-3)
+    assert len(stem_runs) == (1 if drawn else 3)
+    with pytest.raises(InputError, match="3 draws"):
+        WeightDraws(model, samples=4)
 
 
 def test_mc_dropout_defaults_to_the_training_dropout_and_leaves_the_model_alone():

@@ -41,10 +41,9 @@ def parse(config: type[C], command: str, arguments: Sequence[str], bare: str | N
 
 def _leaves(config: Any, prefix: str = "--") -> Iterator[tuple[str, Any]]:
     for field in fields(config):
-        if is_dataclass(field.type):
-            yield from _leaves(field.type, f"{prefix}{field.name}.")
-        else:
-            yield prefix + field.name, field.type
+        yield prefix + field.name, field.type
+        for section in filter(is_dataclass, (field.type, *get_args(field.type))):
+            yield from _leaves(section, f"{prefix}{field.name}.")
 
 
 def _normalised(arguments: Sequence[str], types: dict[str, Any], bare: str | None) -> Iterator[str]:

@@ -8,6 +8,7 @@ import torch
 from yolov8_uq.data.corruptions import Condition, corrupt
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.images import Pixels
+from yolov8_uq.hardware import in_threads
 from yolov8_uq.structures import TargetsT
 
 _CHUNK_PIXELS = 32 * 640**2
@@ -33,9 +34,11 @@ class Chunks:
 
     def __getitem__(self, key: tuple[Condition, int]) -> list[Pixels]:
         condition, chunk = key
+        indices = self.indices[chunk]
+        # Corruptions draw from NumPy's one global generator, so only the decoding has threads.
         return [
-            corrupt(self.dataset.image(index), condition, self.dataset.name(index))
-            for index in self.indices[chunk]
+            corrupt(pixels, condition, self.dataset.name(index))
+            for index, pixels in zip(indices, in_threads(self.dataset.image, indices), strict=True)
         ]
 
     def renumber(self, rows: TargetsT, chunk: int) -> TargetsT:

@@ -22,6 +22,7 @@ GROUPS = {
 }
 SEVERITIES = (1, 2, 3, 4, 5)
 _OWN_GENERATOR = ("impulse_noise", "glass_blur")  # which NumPy's global seed does not reach
+_BY_COLOUR = ("brightness", "saturate")  # slow, and blind to where a pixel lies
 _MIN_SIDE = 32
 
 
@@ -50,6 +51,16 @@ def corrupt(pixels: Pixels, condition: Condition, image_name: str) -> Pixels:
     """Corrupt an image at its original size. The same arguments always give the same pixels."""
     if condition == CLEAN:
         return pixels
+    if condition.corruption not in _BY_COLOUR:
+        return _apply(pixels, condition, image_name)
+    codes = pixels.astype(np.int32) @ np.array([1, 1 << 8, 1 << 16], np.int32)
+    codes, place = np.unique(codes, return_inverse=True)
+    colours = (codes[:, None] >> [0, 8, 16]).astype(np.uint8)
+    palette = np.resize(colours, (len(colours) // _MIN_SIDE + 1, _MIN_SIDE, 3))
+    return _apply(palette, condition, image_name).reshape(-1, 3).take(place, axis=0)
+
+
+def _apply(pixels: Pixels, condition: Condition, image_name: str) -> Pixels:
     import imagecorruptions
 
     height, width, _ = pixels.shape

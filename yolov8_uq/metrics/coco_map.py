@@ -26,7 +26,7 @@ def coco_map(
     dataset_module, eval_module = map(import_module, _MODULES[backend])
     with contextlib.redirect_stdout(io.StringIO()):
         labels = dataset_module.COCO()
-        labels.dataset = _document(truth, images, classes)
+        labels.dataset = coco_document(truth, images, classes)
         labels.createIndex()
         evaluation = eval_module.COCOeval(labels, labels.loadRes(_results(found)), "bbox")
         evaluation.evaluate()
@@ -36,7 +36,7 @@ def coco_map(
     return {name: value if value >= 0 else float("nan") for name, value in stats.items()}
 
 
-def _document(truth: Truth, images: int, classes: int) -> dict[str, Any]:
+def coco_document(truth: Truth, images: int, classes: int) -> dict[str, Any]:
     """The truth with ids from 1, since pycocotools takes id 0 to mean "unmatched"."""
     boxes = to_corner_and_size(truth.boxes.double())
     columns = (truth.image + 1, truth.labels + 1, boxes, truth.area, truth.crowd)

@@ -13,16 +13,14 @@ from scipy.optimize import linear_sum_assignment
 from scipy.special import ndtr
 from torch import Tensor
 
-from yolov8_uq.boxes import variances
 from yolov8_uq.metrics.bootstrap import Bootstrap, Estimate
+from yolov8_uq.metrics.corners import gaussian_corners
 from yolov8_uq.metrics.regions import Region
 from yolov8_uq.structures import Detections, Truth
 
 _LEAST_PROBABILITY = 0.0027  # less counts as 0
 _TINY = 1e-14
 _LEAST_QUALITY = 1e-8
-_INSET_PX = 0.5
-_SIGMAS_INSIDE = 2.5
 
 
 class Tally(NamedTuple):
@@ -54,18 +52,6 @@ def pdq(
         "pdq_spatial": spatial / hits,
         "pdq_label": label / hits,
     }
-
-
-def gaussian_corners(found: Detections, size: Tensor) -> tuple[Tensor, Tensor]:
-    """The edges and their standard deviations, with all probability inside the image.
-
-    PDQ discards probability outside the image, so an edge on the border would halve the whole
-    box. As no true edge lies outside, such an edge's spread is narrowed to fit.
-    """
-    size = size.tile(2)
-    boxes = found.boxes.clamp(min=_INSET_PX).minimum(size - _INSET_PX)
-    room = torch.minimum(boxes, size - boxes)
-    return boxes, variances(found.total_cov).sqrt().minimum(room / _SIGMAS_INSIDE)
 
 
 def tally_image(

@@ -7,9 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from yolov8_uq.model.dropout import Dropout
+from yolov8_uq.model.dropout import Cells, Dropout
 
 M = TypeVar("M", bound=nn.Module)
+
+# From this share of a map's cells, convolving all of it is faster than gathering their patches.
+_DENSE_SHARE = 0.3
 
 
 class ConvBlock(nn.Module):
@@ -25,8 +28,11 @@ class ConvBlock(nn.Module):
         self.dropout: Dropout | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.activation(self.norm(self.conv(x)))
+        x = self.before_dropout(x)
         return x if self.dropout is None else self.dropout(x)
+
+    def before_dropout(self, x: Tensor) -> Tensor:
+        return self.activation(self.norm(self.conv(x)))
 
     def fold_norm(self) -> None:
         """Merge the BatchNorm statistics into the convolution, for inference."""
@@ -37,23 +43,37 @@ class ConvBlock(nn.Module):
             if isinstance(self.activation, nn.SiLU):
                 self.activation.inplace = True
 
-    def forward_at(self, x: Tensor, cells: tuple[Tensor, ...]) -> Tensor:
-        """The output at `cells` (b, y, x) alone, as [N, F]. Needs stride 1 and `fold_norm`."""
-        batch, _, height, width = x.shape
-        kernel = self.conv.kernel_size[0]
-        offsets = torch.arange(kernel, device=x.device) - kernel // 2
-        image, row, column = (index[:, None, None] for index in cells)
-        row, column = row + offsets[:, None], column + offsets
-        outside = (row < 0) | (row >= height) | (column < 0) | (column >= width)
-        flat = ((image * height + row) * width + column).masked_fill_(outside, 0)
-        patches = x.permute(0, 2, 3, 1).flatten(0, 2).index_select(0, flat.flatten())
-        patches = patches.index_fill_(0, outside.flatten().nonzero()[:, 0], 0)
+    def forward_at(self, x: Tensor, cells: Cells, before_dropout: Tensor | None = None) -> Tensor:
+        """The output at `cells` alone, as [N, F]. Needs stride 1 and `fold_norm`.
 
-        weight = self.conv.weight.permute(0, 2, 3, 1).flatten(1)
-        rows = self.activation(F.linear(patches.view(-1, weight.shape[1]), weight, self.conv.bias))
+        `before_dropout` is that method's result for `x`, if the caller has it.
+        """
+        batch, _, height, width = x.shape
+        if before_dropout is None and len(cells[0]) >= _DENSE_SHARE * batch * height * width:
+            before_dropout = self.before_dropout(x)
+        if before_dropout is None:
+            weight = self.conv.weight.permute(0, 2, 3, 1).flatten(1)
+            patches = _patches(x, cells, self.conv.kernel_size[0])
+            rows = self.activation(F.linear(patches, weight, self.conv.bias))
+        else:
+            rows = before_dropout.permute(0, 2, 3, 1)[cells]
         if self.dropout is None:
             return rows
-        return self.dropout.forward_at(rows, (batch, len(weight), height, width), cells)
+        return self.dropout.forward_at(rows, (batch, rows.shape[1], height, width), cells)
+
+
+def _patches(x: Tensor, cells: Cells, kernel: int) -> Tensor:
+    """[N, kernel * kernel * F] the square of `x` around each cell, with zeros beyond the border."""
+    _, channels, height, width = x.shape
+    offsets = torch.arange(-(kernel // 2), kernel // 2 + 1, device=x.device)
+    image, row, column = (index[:, None, None] for index in cells)
+    row, column = row + offsets[:, None], column + offsets
+    outside = (row < 0) | (row >= height) | (column < 0) | (column >= width)
+    flat = ((image * height + row) * width + column).masked_fill_(outside, 0)
+    patches = x.permute(0, 2, 3, 1).flatten(0, 2).index_select(0, flat.flatten())
+    return patches.index_fill_(0, outside.flatten().nonzero()[:, 0], 0).view(
+        -1, kernel**2 * channels
+    )
 
 
 class Bottleneck(nn.Module):

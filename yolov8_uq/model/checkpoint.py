@@ -31,6 +31,7 @@ def save_model(
         "version": VERSION,
         "spec": asdict(model.spec),
         "weights": model.state_dict(),
+        "draws": model.draws,
         "training": training,
     }
     with atomic_write(Path(path)) as file:
@@ -45,7 +46,9 @@ def load_model(path: str | PathLike[str]) -> Detector:
     checkpoint = read_checkpoint(Path(path))
     try:
         if checkpoint.get("format") == FORMAT:
-            return _build(_read_spec(checkpoint["spec"]), checkpoint["weights"])
+            model = _build(_read_spec(checkpoint["spec"]), checkpoint["weights"])
+            model.draws = checkpoint.get("draws", {})
+            return model
         return _build(*convert_ultralytics(checkpoint))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

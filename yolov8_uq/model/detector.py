@@ -13,6 +13,7 @@ from yolov8_uq.model.aleatoric import AleatoricHead
 from yolov8_uq.model.backbone import Backbone
 from yolov8_uq.model.blocks import ConvBlock, cast_convolutions
 from yolov8_uq.model.dropout import KINDS, DropoutConfig
+from yolov8_uq.model.epistemic import EpistemicHead
 from yolov8_uq.model.head import Head
 from yolov8_uq.model.neck import Neck
 from yolov8_uq.model.spec import SCALES, ModelSpec
@@ -35,6 +36,9 @@ class Detector(nn.Module):
         self.aleatoric = (
             AleatoricHead(self.head.box_width, spec.aleatoric) if spec.aleatoric else None
         )
+        self.epistemic = EpistemicHead(self.head.box_width) if spec.epistemic else None
+        self.draws: dict[str, Tensor] = {}
+        """T other values [T, ...] for some of the state dict, which `WeightDraws` samples."""
         self.set_dropout(spec.dropout)
 
     def forward(self, images: Tensor) -> HeadOutput:
@@ -69,9 +73,13 @@ class Detector(nn.Module):
             digest.update(tensor.cpu().float().numpy().tobytes())
         return digest.hexdigest()[:16]
 
+    def without_draws(self) -> Self:
+        """A deep copy of all else."""
+        return copy.deepcopy(self, memo={id(self.draws): {}})
+
     def for_inference(self) -> Self:
         """A frozen copy with BatchNorm folded away and weights laid out channels last."""
-        model = copy.deepcopy(self).eval()
+        model = self.without_draws().eval()
         for module in list(model.modules()):
             if isinstance(module, ConvBlock):
                 module.fold_norm()

@@ -1,5 +1,6 @@
 """Dropout modules. To add one, subclass `Dropout`, define `keep`, and list it in `KINDS`."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,9 @@ from torch import Tensor, nn
 from yolov8_uq.errors import require
 from yolov8_uq.settings import several
 
+Cells = tuple[Tensor, ...]
+"""Places in a [B, F, H, W] map: N images, N rows and N columns."""
+
 
 class Dropout(nn.Module, ABC):
     """Zeroes each activation with probability `p` in training mode, and keeps the mean."""
@@ -25,19 +29,21 @@ class Dropout(nn.Module, ABC):
     def keep(self, shape: Sequence[int], device: torch.device) -> Tensor:
         """Draw which elements of a [B, F, H, W] map survive: booleans that broadcast to it."""
 
+    def keep_at(self, shape: Sequence[int], cells: Cells) -> Tensor:
+        """A draw of `keep` at `cells`, [N, F]. What a cell gets must not depend on the others."""
+        return self.keep(shape, cells[0].device).expand(*shape).permute(0, 2, 3, 1)[cells]
+
     def forward(self, x: Tensor) -> Tensor:
         return self._drop(x, self.keep(x.shape, x.device)) if self.training else x
 
-    def forward_at(self, rows: Tensor, shape: Sequence[int], cells: tuple[Tensor, ...]) -> Tensor:
-        """`forward` for a map of `shape` of which only `rows` [N, F], at (b, y, x), are known."""
-        if not self.training:
-            return rows
-        keep = self.keep(shape, rows.device).expand(*shape)
-        return self._drop(rows, keep.permute(0, 2, 3, 1)[cells])
+    def forward_at(self, rows: Tensor, shape: Sequence[int], cells: Cells) -> Tensor:
+        """`forward` for a map of `shape` of which only `rows` [N, F], at `cells`, are known."""
+        return self._drop(rows, self.keep_at(shape, cells)) if self.training else rows
 
     def _drop(self, x: Tensor, keep: Tensor) -> Tensor:
         # The CPU converts bytes to floats with vector instructions, and booleans without.
-        return (x * keep.view(torch.uint8).to(x.dtype)).div_(1 - self.p)
+        factor = keep.view(torch.uint8).to(x.dtype)
+        return torch.addcmul(x.new_zeros(()), factor, x, value=1 / (1 - self.p))
 
     def extra_repr(self) -> str:
         return f"p={self.p}"
@@ -48,6 +54,17 @@ class ElementDropout(Dropout):
 
     def keep(self, shape: Sequence[int], device: torch.device) -> Tensor:
         return _survivors(shape, self.p, device)
+
+    def keep_at(self, shape: Sequence[int], cells: Cells) -> Tensor:
+        if cells[0].device.type != "cpu":
+            return super().keep_at(shape, cells)
+        # A generator that can jump to any place in its stream draws only what is needed.
+        batch, channels, height, width = shape
+        words = (channels + 3) // 4
+        cell = np.ravel_multi_index([index.numpy() for index in cells], (batch, height, width))
+        bits = _split_mix((cell * words + _seed())[:, None] + np.arange(words))
+        # Sixteen bits for each element hold p to 1e-5.
+        return torch.from_numpy(bits.view(np.uint16)[:, :channels] >= round(self.p * 2**16))
 
 
 class ChannelDropout(Dropout):
@@ -126,9 +143,25 @@ def _survivors(shape: Sequence[int], p: float, device: torch.device) -> Tensor:
     layout = (batch, height, width, channels)
     if device.type != "cpu":
         return (torch.rand(layout, device=device) >= p).permute(0, 3, 1, 2)
-    # Torch's CPU generator would take longer than the convolutions, so it only seeds a fast one.
-    # Sixteen bits per element hold p to 1e-5.
-    count = batch * channels * height * width
-    seed = int(torch.randint(2**62, (), device=device))
-    draws = np.random.SFC64(seed).random_raw((count + 3) // 4).view(np.uint16)[:count]
-    return torch.from_numpy(draws >= round(p * 2**16)).view(layout).permute(0, 3, 1, 2)
+    # A byte for each element drops the whole 256ths of p. A sparse second draw drops the rest.
+    count, stream = batch * channels * height * width, np.random.SFC64(_seed())
+    bytes_below, rng = int(p * 256), np.random.Generator(stream)
+    keep = stream.random_raw((count + 7) // 8).view(np.uint8)[:count] >= bytes_below
+    # Each element is hit a Poisson number of times, independently, and survives only none.
+    hits = rng.poisson(count * math.log((1 - bytes_below / 256) / (1 - p)))
+    keep[rng.integers(count, size=hits)] = False
+    return torch.from_numpy(keep).view(layout).permute(0, 3, 1, 2)
+
+
+def _seed() -> int:
+    """Torch's CPU generator would take longer than the convolutions, so it only seeds fast ones."""
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def _split_mix(place: np.ndarray) -> np.ndarray:
+    """The outputs of SplitMix64 (Steele et al. 2014) at the given places in its stream."""
+    bits = place.view(np.uint64) * 0x9E3779B97F4A7C15
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= bits >> shift
+        bits *= factor
+    return bits ^ (bits >> 31)

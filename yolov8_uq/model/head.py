@@ -1,7 +1,8 @@
 """The anchor-free head: one class tower and one DFL box tower per stride."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,15 @@ from yolov8_uq.model.spec import DFL_BINS, STRIDES
 from yolov8_uq.structures import HeadOutput
 
 
+class Dense(NamedTuple):
+    """What inference needs at every cell of one stride, as [B, F, H, W] maps."""
+
+    class_logits: Tensor
+    features: Tensor
+    box_first: Tensor | None
+    """The box tower's first layer before its dropout, where many samples share it."""
+
+
 class Tower(nn.Module):
     def __init__(self, inputs: int, width: int, outputs: int, bias: float) -> None:
         super().__init__()
@@ -20,8 +30,16 @@ class Tower(nn.Module):
         self.out = nn.Conv2d(width, outputs, 1)
         self.out.bias = nn.Parameter(torch.full((outputs,), bias))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.out(self.second(self.first(x)))
+    def hidden(self, x: Tensor) -> Tensor:
+        return self.second(self.first(x))
+
+    def hidden_at(self, x: Tensor, wanted: Tensor, first: Tensor | None) -> Tensor:
+        """`hidden` where `wanted` [B, H, W] is true, as [N, F], from those cells' neighbours."""
+        near = F.max_pool2d(wanted.float(), 3, stride=1, padding=1)
+        cells = near.nonzero(as_tuple=True)
+        rows = self.first.forward_at(x, cells, first)
+        known = rows.new_zeros(*wanted.shape, rows.shape[1]).index_put_(cells, rows)
+        return self.second.forward_at(known.permute(0, 3, 1, 2), wanted.nonzero(as_tuple=True))
 
 
 class Head(nn.Module):
@@ -37,38 +55,50 @@ class Head(nn.Module):
         )
 
     def forward(self, features: Sequence[Tensor]) -> HeadOutput:
-        levels = [self._level(level, x) for level, x in enumerate(features)]
-        class_logits, box_logits, hidden, anchors, strides = (
-            torch.cat(parts, dim=1) for parts in zip(*levels, strict=True)
-        )
-        box_logits = box_logits.unflatten(-1, (4, DFL_BINS))
-        return HeadOutput(class_logits, box_logits, hidden, anchors, strides)
+        return self.read(self.hidden(features), self.last_layers())
 
-    def _level(self, level: int, x: Tensor) -> tuple[Tensor, ...]:
-        tower = self.box_tower(level)
-        hidden = tower.second(tower.first(x))
-        maps = (self.classes[level](x), tower.out(hidden), hidden)
-        batch, _, height, width = x.shape
-        cell = torch.arange(height * width, device=x.device).expand(batch, -1)
-        grid = _anchors(cell // width, cell % width, STRIDES[level])
-        return *(m.permute(0, 2, 3, 1).flatten(1, 2) for m in maps), *grid
+    def hidden(self, features: Sequence[Tensor]) -> dict[str, Tensor]:
+        """What each tower's last layer sees, by the tower's name."""
+        return {name: tower.hidden(features[int(name[-1])]) for name, tower in self._towers()}
 
-    def dense_part(self, features: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        """Per stride, the class logits and the box tower's first layer; `sparse_part` follows."""
-        return [
-            (self.classes[level](features[level]), self.box_tower(level).first(features[level]))
-            for level in range(len(STRIDES))
-        ]
+    def last_layers(self) -> dict[str, Tensor]:
+        """The weights and biases of the towers' last layers, by their names in the head."""
+        return {name: tensor for name, tensor in self.named_parameters() if ".out." in name}
 
-    def sparse_part(
-        self, dense: Sequence[tuple[Tensor, Tensor]], min_logit: float
-    ) -> tuple[Tensor, HeadOutput]:
+    def read(self, hidden: Mapping[str, Tensor], layers: Mapping[str, Tensor]) -> HeadOutput:
+        """The output that `layers`, in the place of `last_layers`, make of `hidden`."""
+
+        def out(tower: str) -> Tensor:
+            return F.conv2d(
+                hidden[tower], layers[f"{tower}.out.weight"], layers[f"{tower}.out.bias"]
+            )
+
+        levels = []
+        for level, stride in enumerate(STRIDES):
+            maps = out(f"classes.{level}"), out(f"boxes.{level}"), hidden[f"boxes.{level}"]
+            batch, _, height, width = maps[0].shape
+            cell = torch.arange(height * width, device=maps[0].device).expand(batch, -1)
+            grid = _anchors(cell // width, cell % width, stride)
+            levels.append((*(m.permute(0, 2, 3, 1).flatten(1, 2) for m in maps), *grid))
+        class_logits, box_logits, *rest = (torch.cat(p, dim=1) for p in zip(*levels, strict=True))
+        return HeadOutput(class_logits, box_logits.unflatten(-1, (4, DFL_BINS)), *rest)
+
+    def dense_part(self, features: Sequence[Tensor], box_first: bool = False) -> list[Dense]:
+        """The part of inference that every cell needs; `sparse_part` follows."""
+        towers, dense = dict(self._towers()), []
+        for level in range(len(STRIDES)):
+            x, classes = features[level], towers[f"classes.{level}"]
+            first = towers[f"boxes.{level}"].first.before_dropout(x) if box_first else None
+            dense.append(Dense(classes.out(classes.hidden(x)), x, first))
+        return dense
+
+    def sparse_part(self, dense: Sequence[Dense], min_logit: float) -> tuple[Tensor, HeadOutput]:
         """`forward` at just the anchors with a class logit above `min_logit`, and their images."""
-        images, outputs = [], []
-        for level, (class_logits, hidden) in enumerate(dense):
-            tower, class_logits = self.box_tower(level), class_logits.permute(0, 2, 3, 1)
-            cells = (class_logits.amax(-1).float() > min_logit).nonzero(as_tuple=True)
-            hidden = tower.second.forward_at(hidden, cells)
+        towers, images, outputs = dict(self._towers()), [], []
+        for level, (class_logits, x, first) in enumerate(dense):
+            tower, class_logits = towers[f"boxes.{level}"], class_logits.permute(0, 2, 3, 1)
+            wanted = class_logits.float().amax(-1) > min_logit
+            hidden, cells = tower.hidden_at(x, wanted, first), wanted.nonzero(as_tuple=True)
             box_logits = F.linear(hidden, tower.out.weight.flatten(1), tower.out.bias)
             box_logits = box_logits.unflatten(-1, (4, DFL_BINS))
             grid = _anchors(cells[1], cells[2], STRIDES[level])
@@ -76,10 +106,13 @@ class Head(nn.Module):
             images.append(cells[0])
         return torch.cat(images), HeadOutput.cat(outputs)
 
-    def box_tower(self, level: int) -> Tower:
-        tower = self.boxes[level]
-        assert isinstance(tower, Tower)
-        return tower
+    def _towers(self) -> list[tuple[str, Tower]]:
+        return [
+            (f"{kind}.{level}", tower)
+            for level in range(len(STRIDES))
+            for kind in ("boxes", "classes")
+            if isinstance(tower := getattr(self, kind)[level], Tower)
+        ]
 
 
 def _anchors(row: Tensor, column: Tensor, stride: int) -> tuple[Tensor, Tensor]:

@@ -38,6 +38,8 @@ class ModelSpec:
     """The longer side that the model was trained at, and predicts at by default."""
     aleatoric: Coordinates | None = "edges"
     """What the aleatoric head predicts variances of; None for a model without that head."""
+    epistemic: bool = False
+    """Whether it has a head that predicts what a sampler would say, learned by distillation."""
     dropout: DropoutConfig | None = None
     category_ids: tuple[int | str, ...] | None = None
     """Each class's id in the training annotations, for export."""

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -14,7 +15,6 @@ from yolov8_uq.errors import require
 from yolov8_uq.metrics.judgement import Judgement
 from yolov8_uq.structures import Detections
 from yolov8_uq.uncertainty.calibration import Calibration, fit_calibration
-from yolov8_uq.uncertainty.fusion import fuse
 from yolov8_uq.uncertainty.methods import PredictorJob
 
 log = logging.getLogger(__name__)
@@ -49,19 +49,24 @@ def calibrate(config: CalibrateConfig) -> Calibration:
     units = [(CLEAN, chunk) for chunk in range(len(chunks))]
     loaded = in_workers(chunks, units, default_workers(predictor.device))
     for chunk, images in enumerate(tqdm(loaded, "detecting", len(units), disable=None)):
-        found = fuse(predictor.sample(images), config.fusion, config.confidence, config.max_boxes)
-        parts.append(chunks.renumber(found, chunk))
+        parts.append(chunks.renumber(config.fuse(predictor.sample(images)), chunk))
 
     judgement = Judgement.of(Detections.merge(parts), dataset)
-    calibration = fit_calibration(
-        judgement.raw,
-        dataset.sizes,
-        judgement.errors_px(),
-        judged=~judgement.matches.ignored,
-        level=config.level,
-        confidence=config.confidence,
-        predictor=predictor.identity,
-        images=dataset.image_digests(),
-    )
+    calibration = fit_to_judgement(judgement, config.level, config.confidence, predictor.identity)
     calibration.save(config.out)
     return calibration
+
+
+def fit_to_judgement(
+    judgement: Judgement, level: float, confidence: float, predictor: dict[str, Any]
+) -> Calibration:
+    return fit_calibration(
+        judgement.raw,
+        judgement.dataset.sizes,
+        judgement.errors_px(),
+        judged=~judgement.matches.ignored,
+        level=level,
+        confidence=confidence,
+        predictor=predictor,
+        images=judgement.dataset.image_digests(),
+    )

@@ -1,6 +1,6 @@
 """The settings of an evaluation."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -8,7 +8,14 @@ from yolov8_uq.data.corruptions import SEVERITIES, Condition, conditions
 from yolov8_uq.errors import require
 from yolov8_uq.metrics.coco_map import Backend
 from yolov8_uq.settings import part_of, several
+from yolov8_uq.uncertainty.fusion import FusionConfig
 from yolov8_uq.uncertainty.methods import MethodConfig, PredictorJob
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyMethod(MethodConfig):
+    fusion: FusionConfig | None = None
+    """This method's own fusion, in the place of the study's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,9 +29,9 @@ class StudyConfig(PredictorJob):
     split: str = "val"
     """The split to score on."""
     name: str | None = None
-    """The name of the method that weights gives; by default single, ensemble or mc_dropout."""
-    methods: dict[str, MethodConfig] = field(default_factory=dict)
-    """Several methods by name, each with its own weights, dropout, samples and calibration."""
+    """The name of the method that weights gives; by default its sampler's, such as ensemble."""
+    methods: dict[str, StudyMethod] = field(default_factory=dict)
+    """Several methods by name, each with its own weights, sampling, fusion and calibration."""
     corruptions: tuple[str, ...] | str = ()
     """Names of corruptions, or the groups thesis (4), benchmark (15) and all (19)."""
     severities: tuple[int, ...] | int = SEVERITIES
@@ -47,6 +54,15 @@ class StudyConfig(PredictorJob):
             not self.methods or (part_of(self, MethodConfig) == MethodConfig() and not self.name),
             "with methods, each method takes its own weights, dropout, samples and calibration",
         )
+
+    def jobs(self) -> dict[str, PredictorJob]:
+        """Each method's complete settings, by name. The name is empty where none was given."""
+        own = part_of(self, PredictorJob)
+        jobs = {
+            name: replace(own, **vars(method) | {"fusion": method.fusion or self.fusion})
+            for name, method in self.methods.items()
+        }
+        return jobs or {self.name or "": own}
 
     def conditions(self) -> list[Condition]:
         return conditions(several(self.corruptions), several(self.severities))

@@ -10,7 +10,7 @@ from yolov8_uq.data.augment import AugmentConfig
 from yolov8_uq.data.images import list_images
 from yolov8_uq.data.scenes import SIZE, write_scenes
 from yolov8_uq.model.dropout import DropoutSettings
-from yolov8_uq.study.config import StudyConfig
+from yolov8_uq.study.config import StudyConfig, StudyMethod
 from yolov8_uq.study.evaluate import evaluate
 from yolov8_uq.study.instrument import read_instrument
 from yolov8_uq.study.predict import PredictJob, predict
@@ -19,7 +19,6 @@ from yolov8_uq.study.results import number, overview, write_table
 from yolov8_uq.training.config import TrainConfig
 from yolov8_uq.training.loop import train
 from yolov8_uq.training.optim import OptimizerConfig
-from yolov8_uq.uncertainty.methods import MethodConfig
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +55,8 @@ def run_demo(config: DemoConfig) -> str:
 
     images = list_images(scenes / "images" / "val")
     readings = {
-        name: read_instrument(study.predictor(method)(images), objects)
-        for name, method in study.methods.items()
+        name: read_instrument(job.predictor()(images), objects)
+        for name, job in study.jobs().items()
     }
     instrument = pd.concat(readings, names=["method"]).reset_index("method")
     write_table(instrument, config.out / "instrument.csv")
@@ -79,7 +78,7 @@ def run_demo(config: DemoConfig) -> str:
     )
 
 
-def _train_methods(config: DemoConfig, scenes: Path) -> dict[str, MethodConfig]:
+def _train_methods(config: DemoConfig, scenes: Path) -> dict[str, StudyMethod]:
     # Colour tells the classes apart and zooming would blur the sharp edges, so neither changes.
     augment = AugmentConfig(
         mosaic=0, scale=0, translate=0.05, hue=0, saturation=0, value=0.1, pixel=0
@@ -100,7 +99,7 @@ def _train_methods(config: DemoConfig, scenes: Path) -> dict[str, MethodConfig]:
     )
     members = train(ensemble)
     return {
-        "single": MethodConfig(weights=members[0]),
-        "ensemble": MethodConfig(weights=tuple(members)),
-        "mc_dropout": MethodConfig(weights=tuple(train(dropout))),
+        "single": StudyMethod(weights=members[0]),
+        "ensemble": StudyMethod(weights=tuple(members)),
+        "mc_dropout": StudyMethod(weights=tuple(train(dropout))),
     }

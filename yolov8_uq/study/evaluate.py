@@ -2,6 +2,7 @@
 
 import logging
 from importlib import metadata
+from pathlib import Path
 
 import pandas as pd
 from tqdm import tqdm
@@ -22,12 +23,12 @@ from yolov8_uq.study.sampling import fill_stores
 from yolov8_uq.study.scoring import score_method
 from yolov8_uq.study.store import SampleStore
 from yolov8_uq.study.study import Method, Study
-from yolov8_uq.uncertainty.methods import MethodConfig
+from yolov8_uq.uncertainty.methods import PredictorJob
 from yolov8_uq.uncertainty.predictor import Predictor
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_NAMES = {"SinglePass": "single", "Ensemble": "ensemble", "MCDropout": "mc_dropout"}
+_DEFAULT_NAMES = {"SinglePass": "single", "MCDropout": "mc_dropout", "WeightDraws": "weight_draws"}
 
 
 def evaluate(config: StudyConfig, world: World | None = None) -> pd.DataFrame:
@@ -40,8 +41,7 @@ def evaluate(config: StudyConfig, world: World | None = None) -> pd.DataFrame:
     dataset = load_dataset(config.data, config.split)
     log.info("Scoring on %s", dataset.summary())
     chunks, digests = Chunks(dataset), dataset.image_digests()
-    named = config.methods or {config.name or "": config}
-    prepared = [_prepare(name, m, config, chunks, digests) for name, m in named.items()]
+    prepared = [_prepare(*named, config.out, chunks, digests) for named in config.jobs().items()]
     methods = [method for method, _ in prepared]
     study = Study(config.out, config.data, config.split, dataset, config.conditions(), methods)
 
@@ -78,9 +78,9 @@ def evaluate(config: StudyConfig, world: World | None = None) -> pd.DataFrame:
 
 
 def _prepare(
-    name: str, settings: MethodConfig, config: StudyConfig, chunks: Chunks, digests: list[str]
+    name: str, settings: PredictorJob, out: Path, chunks: Chunks, digests: list[str]
 ) -> tuple[Method, Predictor]:
-    predictor, dataset = config.predictor(settings), chunks.dataset
+    predictor, dataset = settings.predictor(), chunks.dataset
     kind = type(predictor.sampler).__name__
     name = name or _DEFAULT_NAMES.get(kind, kind.lower())
     if calibration := predictor.calibration:
@@ -92,9 +92,7 @@ def _prepare(
         )
     method = Method(
         name=name,
-        store=SampleStore.named_after(
-            _identity(predictor, dataset, digests), config.out, len(chunks)
-        ),
+        store=SampleStore.named_after(_identity(predictor, dataset, digests), out, len(chunks)),
         dataset=dataset.with_classes(predictor.classes),
         config=predictor.config,
         calibration=calibration,

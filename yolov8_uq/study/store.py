@@ -60,7 +60,8 @@ class SampleStore:
             columns["class_probs"] = probs.minimum(scores.nextafter(torch.zeros(()))).scatter_(
                 1, columns["labels"][:, None], scores
             )
-            columns["aleatoric_cov"] = columns["aleatoric_cov"].unflatten(1, (4, 4))
+            for name in ("aleatoric_cov", "epistemic_cov"):
+                columns[name] = columns[name].unflatten(1, (4, 4))
             yield Samples(**columns, count=count)
 
     def ranked(self, condition: Condition) -> Boxes:

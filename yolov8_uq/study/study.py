@@ -15,7 +15,7 @@ from yolov8_uq.settings import plain
 from yolov8_uq.structures import Detections
 from yolov8_uq.study.store import SampleStore
 from yolov8_uq.uncertainty.calibration import Calibration
-from yolov8_uq.uncertainty.fusion import FusionConfig, fuse
+from yolov8_uq.uncertainty.fusion import FusionConfig
 from yolov8_uq.uncertainty.predictor import PredictConfig
 
 VERSION = 1
@@ -39,13 +39,9 @@ class Method:
 
     def judge(self, condition: Condition) -> Judgement:
         """The detections that the method's predictor gives, beside the truth."""
-        config = self.config
-        parts = [
-            fuse(samples, config.fusion, self.fusion_confidence, config.max_boxes)
-            for samples in self.store.samples(condition)
-        ]
+        parts = [self.config.fuse(s, self.calibration) for s in self.store.samples(condition)]
         raw = Detections.merge(parts)
-        return Judgement.of(raw, self.dataset, self.calibration, config.confidence)
+        return Judgement.of(raw, self.dataset, self.calibration, self.config.confidence)
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from yolov8_uq.data.corruptions import CLEAN, Condition
 from yolov8_uq.metrics.judgement import Judgement
-from yolov8_uq.structures import MEASURES, Samples
+from yolov8_uq.structures import MEASURES, Detections, Samples
 from yolov8_uq.study.study import Method
-from yolov8_uq.uncertainty.fusion import THESIS_FUSION, FusionConfig, fuse
+from yolov8_uq.uncertainty.fusion import THESIS_FUSION, FusionConfig, fuse, with_consensus
+from yolov8_uq.uncertainty.rules import RULES
 
 THRESHOLDS = {"iou": (0.1, 0.3, 0.5, 0.7), "consensus": (0.0, 0.25, 0.5, 0.75)}
 SAMPLE_COUNTS = (2, 3, 5, 7, 10, 15, 20)
@@ -36,13 +39,7 @@ def sweep(method: Method, condition: Condition, variants: Sequence[Variant]) -> 
     """The four measures, the count, precision and recall of each variant, in one reading."""
     sums = torch.zeros(len(variants), 3 + len(MEASURES), dtype=torch.float64)
     for samples in method.store.samples(condition):
-        for row, variant in zip(sums, variants, strict=True):
-            chosen = _subset(samples, variant.subset)
-            found = fuse(chosen, variant.fusion, variant.confidence, method.config.max_boxes)
-            judgement = Judgement.of(found, method.dataset)
-            matches, measures = judgement.matches, (getattr(judgement.raw, m) for m in MEASURES)
-            columns = torch.ones(len(matches)), ~matches.ignored, matches.correct, *measures
-            row += torch.stack([column.double().sum() for column in columns])
+        sums += torch.stack(list(_sums(samples, method, variants)))
     count, judged, correct, *totals = sums.T
     scores = {
         "detections_per_image": count / len(method.dataset),
@@ -53,6 +50,24 @@ def sweep(method: Method, condition: Condition, variants: Sequence[Variant]) -> 
     keys = [(method.name, *condition, v.knob, v.setting, len(v.subset)) for v in variants]
     table = pd.DataFrame(keys, columns=_KEYS).assign(**{n: s.numpy() for n, s in scores.items()})
     return table.groupby(_KEYS, as_index=False, sort=False).mean()
+
+
+def _sums(samples: Samples, method: Method, variants: Sequence[Variant]) -> Iterator[Tensor]:
+    """For each variant, in one chunk: its detections, the judged, the correct, and the measures."""
+    truth = method.dataset.truth
+    dataset = replace(method.dataset, truth=truth[torch.isin(truth.image, samples.image.unique())])
+
+    @cache  # Variants that differ only in their consensus share the clusters.
+    def clusters(fusion: FusionConfig, confidence: float, subset: tuple[int, ...]) -> Detections:
+        return fuse(_subset(samples, subset), fusion, confidence, max_boxes=len(samples))
+
+    for variant in variants:
+        found = clusters(replace(variant.fusion, consensus=0), variant.confidence, variant.subset)
+        found = with_consensus(found, variant.fusion.consensus, method.config.max_boxes)
+        judgement = Judgement.of(found, dataset)
+        matches, measures = judgement.matches, (getattr(judgement.raw, m) for m in MEASURES)
+        columns = torch.ones(len(matches)), ~matches.ignored, matches.correct, *measures
+        yield torch.stack([column.double().sum() for column in columns])
 
 
 def fusion_variants(method: Method) -> Iterator[Variant]:
@@ -87,7 +102,8 @@ def _own(method: Method) -> Variant:
 
 def _is_stored(method: Method, fusion: FusionConfig, confidence: float) -> bool:
     stored = method.config.fusion.sample_threshold(method.fusion_confidence)
-    return fusion.sample_threshold(confidence) >= stored
+    same_boxes = RULES[fusion.rule].merge == RULES[method.config.fusion.rule].merge
+    return same_boxes and fusion.sample_threshold(confidence) >= stored
 
 
 def _subset(samples: Samples, subset: tuple[int, ...]) -> Samples:

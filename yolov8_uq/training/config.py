@@ -1,6 +1,6 @@
 """The settings of a training run."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -9,8 +9,10 @@ from yolov8_uq.errors import require
 from yolov8_uq.hardware import Precision
 from yolov8_uq.model.dropout import DropoutSettings
 from yolov8_uq.model.spec import Size, check_image_size
+from yolov8_uq.settings import plain
 from yolov8_uq.training.losses import AleatoricConfig, LossConfig
 from yolov8_uq.training.optim import OptimizerConfig
+from yolov8_uq.training.recipes import Recipes
 
 # These may differ when a run is resumed. The data and the initial weights are compared by
 # content, so that they may move.
@@ -18,7 +20,7 @@ _INCIDENTAL = ("data", "out", "weights", "device", "workers", "compile", "valida
 
 
 @dataclass(frozen=True)
-class TrainConfig:
+class TrainConfig(Recipes):
     """Train a detector or an ensemble. Run the same command again to resume."""
 
     data: Path
@@ -34,7 +36,7 @@ class TrainConfig:
     weights: Path | None = None
     """Start from this checkpoint, ours or Ultralytics', instead of from scratch."""
     freeze: Literal["nothing", "trunk", "detector"] = "nothing"
-    """With weights: train only the head (trunk), or only the aleatoric head (detector)."""
+    """With weights: train only the head (trunk), or only what is added to it (detector)."""
     epochs: int | None = None
     """Passes over the training images; by default 100, or 10 with freeze."""
     image_size: int | None = None
@@ -68,6 +70,7 @@ class TrainConfig:
     dropout: DropoutSettings = DropoutSettings()
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(self.total_epochs >= 1, "epochs must be at least 1")
         for name in ("batch_size", "accumulate", "members", "validate_every"):
             require(getattr(self, name) >= 1, f"{name} must be at least 1")
@@ -80,7 +83,8 @@ class TrainConfig:
         )
         require(self.weights or self.freeze == "nothing", "freeze needs weights to start from")
         if self.freeze == "detector":
-            require(self.aleatoric.head != "none", "freeze: detector leaves nothing to train")
+            learns = self.aleatoric.head != "none" or self.chosen()
+            require(learns, "freeze: detector leaves nothing to train")
             require(not self.aleatoric.coupled, "a frozen detector cannot be aleatoric.coupled")
             require(not self.dropout.given, "a frozen detector cannot learn with dropout")
 
@@ -101,7 +105,7 @@ class TrainConfig:
     def decisive(self) -> dict[str, Any]:
         """The settings that decide the result, under their dotted names."""
         flat: dict[str, Any] = {}
-        for name, value in asdict(self).items():
+        for name, value in plain(self).items():
             if isinstance(value, dict):
                 flat |= {f"{name}.{inner}": v for inner, v in value.items()}
             elif name not in _INCIDENTAL:

@@ -38,6 +38,7 @@ def _spec(config: TrainConfig, dataset: Dataset, source: Detector | None) -> Mod
     return replace(
         spec,
         aleatoric=None if config.aleatoric.head == "none" else config.aleatoric.head,
+        epistemic=config.distill is not None,
         dropout=config.dropout.over(spec.dropout),
     )
 
@@ -48,7 +49,8 @@ def _take_over(model: Detector, source: Detector) -> None:
     kept = [label for label, name in enumerate(model.spec.classes) if name in source.spec.classes]
     origin = [source.spec.classes.index(model.spec.classes[label]) for label in kept]
     for key, tensor in weights.items():
-        if key.startswith("aleatoric.") and source.spec.aleatoric != model.spec.aleatoric:
+        other_head = key.startswith("aleatoric.") and source.spec.aleatoric != model.spec.aleatoric
+        if other_head or key not in old:
             continue
         per_class = key.startswith("head.classes.") and ".out." in key
         if per_class and model.spec.classes != source.spec.classes:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import islice, product
 from pathlib import Path
 
@@ -15,12 +16,15 @@ from tqdm import tqdm
 
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.formats import find_split, load_dataset
+from yolov8_uq.data.letterbox import network_input
 from yolov8_uq.data.loader import Batch, TrainingBatches, default_workers, in_workers
 from yolov8_uq.errors import InputError, require
 from yolov8_uq.hardware import World, resolve_device
 from yolov8_uq.provenance import record_run
+from yolov8_uq.seeding import derive_seed, seeded
 from yolov8_uq.training.config import TrainConfig
 from yolov8_uq.training.initial import initial_model
+from yolov8_uq.training.recipes.base import Run
 from yolov8_uq.training.run_folder import RunFolder
 from yolov8_uq.training.step import Learner
 from yolov8_uq.training.validation import validate
@@ -73,8 +77,11 @@ def _run(config: TrainConfig, training: Dataset, validation: Dataset | None, wor
     batches = TrainingBatches(
         training, config.augment, size, config.batch_size, epochs, config.seed, shards
     )
-    learner = Learner(model, config, world, batches.steps_per_epoch)
-    folder = RunFolder(config, training)
+    run = Run(epochs, training.trainable_boxes(), config.precision, world)
+    with seeded(derive_seed(config.seed, "recipe")):
+        recipe = config.recipe(model, run)
+    learner = Learner(model, recipe, config, world, batches.steps_per_epoch)
+    folder = RunFolder(config, training, recipe)
 
     with ExitStack() as stack:
         if world.is_main:
@@ -103,6 +110,11 @@ def _run(config: TrainConfig, training: Dataset, validation: Dataset | None, wor
         stream = _stream(batches, learner.steps_taken, config.accumulate, world, workers)
         for epoch in range(done + 1, epochs + 1):
             results = _epoch(learner, stream, f"epoch {epoch}/{epochs}")
+            recipe.after_epoch(model, epoch)
+            if epoch == epochs:
+                images = partial(_first_epoch_images, batches, world)
+                with seeded(derive_seed(config.seed, "draws"), world.device):
+                    learner.average.model.draws = recipe.draws(learner.average.model, model, images)
             if validation and (epoch % config.validate_every == 0 or epoch == epochs):
                 results |= validate(learner.average.model, validation, world, workers)
             if world.is_main:
@@ -121,6 +133,11 @@ def _stream(
     steps = range(first_step, batches.epochs * batches.steps_per_epoch)
     shards = range(world.rank * accumulate, (world.rank + 1) * accumulate)
     return in_workers(batches, product(steps, shards), workers, world.device.type == "cuda")
+
+
+def _first_epoch_images(batches: TrainingBatches, world: World) -> Iterator[Tensor]:
+    for step in range(batches.steps_per_epoch):
+        yield network_input(batches[step, 0].pixels.to(world.device))
 
 
 def _epoch(learner: Learner, stream: Iterator[Batch], title: str) -> dict[str, float]:

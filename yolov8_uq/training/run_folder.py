@@ -13,15 +13,17 @@ from yolov8_uq.files import atomic_text, file_digest
 from yolov8_uq.model.checkpoint import read_checkpoint, save_model
 from yolov8_uq.settings import differences
 from yolov8_uq.training.config import TrainConfig
+from yolov8_uq.training.recipes.base import Recipe
 from yolov8_uq.training.step import Learner
 
 
 class RunFolder:
     """A run resumes only if its `identity`, all that decides the result, is unchanged."""
 
-    def __init__(self, config: TrainConfig, dataset: Dataset) -> None:
+    def __init__(self, config: TrainConfig, dataset: Dataset, recipe: Recipe) -> None:
         weights = config.weights and file_digest(config.weights)
-        self.identity = config.decisive() | {"data": dataset.fingerprint(), "weights": weights}
+        inputs = {"data": dataset.fingerprint(), "weights": weights, "recipe": recipe.identity}
+        self.identity = config.decisive() | inputs
         self.config = config
         self.checkpoint = config.out / "last.pt"
         self.history: list[dict[str, float]] = []

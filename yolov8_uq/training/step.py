@@ -15,28 +15,35 @@ from yolov8_uq.hardware import World, resolve_dtype, reuse_freed_memory
 from yolov8_uq.model.blocks import cast_convolutions
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.seeding import derive_seed, seeded
-from yolov8_uq.structures import Targets
+from yolov8_uq.structures import HeadOutput, Targets
 from yolov8_uq.training.assigner import assign
 from yolov8_uq.training.config import TrainConfig
 from yolov8_uq.training.losses import aleatoric_loss, detection_losses
 from yolov8_uq.training.optim import MovingAverage, apply_schedule, build_optimizer
+from yolov8_uq.training.recipes.base import Recipe
 
 
 class Objective(nn.Module):
     """Images and targets to unweighted losses: a module, so that DDP sees every parameter used."""
 
-    def __init__(self, model: Detector, config: TrainConfig, world: World) -> None:
+    def __init__(self, model: Detector, recipe: Recipe, config: TrainConfig, world: World) -> None:
         super().__init__()
-        self.model, self.config, self.world = model, config, world
+        self.model, self.recipe, self.config, self.world = model, recipe, config, world
         self.dtype = resolve_dtype(config.precision, world.device)
-        self.predict = torch.compile(model.forward) if config.compile else model.forward
+        self.predict = torch.compile(recipe.predict) if config.compile else recipe.predict
 
-    def forward(self, pixels: Tensor, targets: Targets) -> dict[str, Tensor]:
+    def forward(self, pixels: Tensor, targets: Targets, epoch: float) -> dict[str, Tensor]:
+        images = network_input(pixels, self.dtype)
         with torch.autocast(pixels.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            output = self.predict(network_input(pixels, self.dtype))
+            outputs = self.predict(self.model, images)
+        each = [self._losses(output, targets) for output in outputs]
+        terms = {name: torch.stack([own[name] for own in each]).mean() for name in each[0]}
+        return terms | self.recipe.penalties(self.model, images, outputs, epoch)
+
+    def _losses(self, output: HeadOutput, targets: Targets) -> dict[str, Tensor]:
         assignment = assign(output, targets, self.config.loss.min_side_px)
         terms = {}
-        if self.config.freeze != "detector":
+        if output.class_logits.requires_grad:
             terms = detection_losses(output, targets, assignment, self.world.mean)
         if head := self.model.aleatoric:
             terms["aleatoric"] = aleatoric_loss(
@@ -52,7 +59,12 @@ class Learner:
     """A model with its optimiser and its moving average."""
 
     def __init__(
-        self, model: Detector, config: TrainConfig, world: World, steps_per_epoch: int
+        self,
+        model: Detector,
+        recipe: Recipe,
+        config: TrainConfig,
+        world: World,
+        steps_per_epoch: int,
     ) -> None:
         self.config, self.world, self.steps_per_epoch = config, world, steps_per_epoch
         if world.device.type == "cpu":
@@ -64,18 +76,20 @@ class Learner:
             require(world.device.type == "cuda", "sync_batchnorm works only on GPUs")
             nn.SyncBatchNorm.convert_sync_batchnorm(self.model)
         self.average = MovingAverage(self.model)
-        self.optimizer = build_optimizer(self.model, config.optimizer)
-        objective = Objective(self.model, config, world)
+        self.recipe = recipe.to(world.device)
+        objective = Objective(self.model, self.recipe, config, world)
+        self.optimizer = build_optimizer(objective, config.optimizer)
         self.dtype = objective.dtype
         self.scaler = torch.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
         self.objective = objective if world.size == 1 else DistributedDataParallel(objective)
         self.steps_taken = 0
 
-        # Clipping the aleatoric head on its own keeps it from changing the detector's steps.
-        learning = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
-        apart = [n for n in learning if n.startswith("aleatoric.") and not config.aleatoric.coupled]
-        own = [learning.pop(name) for name in apart]
-        self.clipped_together = [group for group in (list(learning.values()), own) if group]
+        # Clipping the other heads on their own keeps them from changing the detector's steps.
+        heads = [self.model.epistemic, None if config.aleatoric.coupled else self.model.aleatoric]
+        groups = [list(head.parameters()) for head in heads if head]
+        apart = {parameter for group in groups for parameter in group}
+        rest = [p for p in objective.parameters() if p.requires_grad and p not in apart]
+        self.clipped_together = [group for group in (rest, *groups) if group]
 
     def step(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
         """Learn from this rank's part of a batch. Returns the terms, still on the device."""
@@ -83,16 +97,15 @@ class Learner:
         epoch = self.steps_taken / self.steps_per_epoch
         apply_schedule(self.optimizer, config.optimizer, epoch, config.total_epochs)
         weights = {"box": config.loss.box, "classes": config.loss.classes, "dfl": config.loss.dfl}
-        weights["aleatoric"] = config.aleatoric.weight_at(epoch)
+        weights |= {"aleatoric": config.aleatoric.weight_at(epoch), "unmatched": 0}
 
         means: dict[str, Tensor] = {}
         with seeded(derive_seed(config.seed, "dropout", self.steps_taken, self.world.rank), device):
             for number, (pixels, targets) in enumerate(batches, 1):
                 with self._gradients_shared(number == len(batches)):
-                    terms = self.objective(
-                        pixels.to(device, non_blocking=True), targets.to(device, non_blocking=True)
-                    )
-                    loss = torch.stack([weights[n] * terms[n] for n in terms if n in weights]).sum()
+                    on_device = (x.to(device, non_blocking=True) for x in (pixels, targets))
+                    terms = self.objective(*on_device, epoch)
+                    loss = torch.stack([weights.get(n, 1) * terms[n] for n in terms]).sum()
                     # YOLOv8's rates are meant for the sum over a batch, not the mean.
                     self.scaler.scale(loss * (config.batch_size / len(batches))).backward()
                 for name, term in terms.items():
@@ -118,6 +131,7 @@ class Learner:
         return {
             "steps_taken": self.steps_taken,
             "live_weights": self.model.state_dict(),
+            "recipe": self.recipe.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.scaler.state_dict(),
         }
@@ -127,6 +141,7 @@ class Learner:
         self.steps_taken = state["steps_taken"]
         self.model.load_state_dict(state["live_weights"])
         self.average.model.load_state_dict(checkpoint["weights"])
+        self.recipe.load_state_dict(state.get("recipe", {}))
         self.optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])

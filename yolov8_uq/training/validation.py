@@ -4,17 +4,23 @@ from yolov8_uq.data.chunks import Chunks
 from yolov8_uq.data.corruptions import CLEAN
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.loader import in_workers
-from yolov8_uq.hardware import World
+from yolov8_uq.hardware import Precision, World
 from yolov8_uq.metrics.coco_map import coco_map
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.structures import Boxes
 from yolov8_uq.uncertainty.predictor import Predictor
 
 
-def validate(model: Detector, dataset: Dataset, world: World, workers: int = 0) -> dict[str, float]:
+def validate(
+    model: Detector,
+    dataset: Dataset,
+    world: World,
+    workers: int = 0,
+    precision: Precision = "float32",
+) -> dict[str, float]:
     """The mAP that `evaluate` would give one pass of `model` on clean images."""
     world.broadcast(model.buffers())  # Each rank has averaged its own BatchNorm statistics.
-    predictor, chunks = Predictor(model, device=world.device), Chunks(dataset)
+    predictor, chunks = Predictor(model, device=world.device, precision=precision), Chunks(dataset)
     mine = range(world.rank, len(chunks), world.size)
     parts = []
     loaded = in_workers(chunks, [(CLEAN, chunk) for chunk in mine], workers)

@@ -17,7 +17,7 @@ from yolov8_uq.uncertainty.segments import top_within
 @dataclass(frozen=True)
 class FusionConfig:
     rule: str = "matching"
-    """Which boxes are one object: matching, or the thesis's union_find."""
+    """Which boxes are one object: matching, bayesod, or the thesis's union_find."""
     iou: float = 0.5
     """The least overlap of two boxes of one object."""
     consensus: float = 0.5
@@ -59,10 +59,9 @@ def fuse(
         class_probs = class_probs * support[:, None]
     scores, labels = class_probs.max(1)
     aleatoric_cov = clusters.mean(samples.aleatoric_cov)
-    epistemic_cov = clusters.covariance(samples.boxes)
-    aleatoric_class, epistemic_class = clusters.class_uncertainty(
-        samples.class_probs, config.entropy
-    )
+    epistemic_cov = clusters.covariance(samples.boxes) + clusters.mean(samples.epistemic_cov)
+    expected, between = clusters.class_uncertainty(samples.class_probs, config.entropy)
+    within = clusters.mean(samples.epistemic_class).minimum(expected)
     found = Detections(
         image=samples.image[clusters.leaders],
         boxes=clusters.mean(samples.boxes),
@@ -77,13 +76,16 @@ def fuse(
         anchor_score=clusters.mean(samples.anchor_score),
         aleatoric_box=variances(aleatoric_cov, config.aleatoric_coordinates).mean(1),
         epistemic_box=variances(epistemic_cov).mean(1),
-        aleatoric_class=aleatoric_class,
-        epistemic_class=epistemic_class,
+        aleatoric_class=expected - within,
+        epistemic_class=between + within,
     )
-    keep = support >= config.consensus
-    if config.absent == "zero":
-        keep &= scores > confidence
-    return found[_best(found, keep, max_boxes)]
+    found = found[scores > confidence] if config.absent == "zero" else found
+    return with_consensus(found, config.consensus, max_boxes)
+
+
+def with_consensus(found: Detections, consensus: float, max_boxes: int) -> Detections:
+    """The best of the detections that enough samples saw, by image and falling score."""
+    return found[_best(found, found.support >= consensus, max_boxes)]
 
 
 def fuse_by_label(samples: Samples, config: FusionConfig, max_boxes: int = 300) -> Boxes:
@@ -119,7 +121,7 @@ def _cluster(samples: Samples, group: Tensor, config: FusionConfig) -> tuple[Clu
     if samples.count == 1:
         ids = torch.arange(len(samples), device=group.device)
     else:
-        ids = RULES[config.rule](samples, group, config.iou)
+        ids = RULES[config.rule].cluster(samples, group, config.iou)
     clusters = Clusters(ids, samples.scores)
     seen = torch.zeros(len(clusters.sizes), samples.count, dtype=torch.bool, device=ids.device)
     seen[ids, samples.sample] = True

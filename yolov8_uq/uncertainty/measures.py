@@ -4,7 +4,6 @@ from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.special import entr
 
 from yolov8_uq.uncertainty.segments import top_within
 
@@ -33,11 +32,19 @@ class Clusters:
 
     def class_uncertainty(self, probs: Tensor, entropy: Entropy) -> tuple[Tensor, Tensor]:
         """Expected entropy (eq. 4.5) and mutual information (eq. 4.6), in nats."""
+        measure = bernoulli_entropy
         if entropy == "softmax":
             odds = probs / (1 - probs).clamp(min=torch.finfo(probs.dtype).eps / 2)
-            outcomes = [odds / odds.sum(1, keepdim=True)]
-        else:
-            outcomes = [probs, 1 - probs]
-        expected = self.mean(torch.stack([entr(p).sum(1) for p in outcomes]).sum(0))
-        total = torch.stack([entr(self.mean(p)).sum(1) for p in outcomes]).sum(0)
-        return expected, (total - expected).clamp(min=0)
+            probs, measure = odds / odds.sum(1, keepdim=True), _entropy
+        expected = self.mean(measure(probs))
+        return expected, (measure(self.mean(probs)) - expected).clamp(min=0)
+
+
+def bernoulli_entropy(probs: Tensor) -> Tensor:
+    """[N] the sum over classes of the entropy of each one's yes or no."""
+    return _entropy(probs) + _entropy(1 - probs)
+
+
+def _entropy(probs: Tensor) -> Tensor:
+    # Several times faster than `torch.special.entr`, which is not vectorised.
+    return 0 - probs.clamp(min=torch.finfo(probs.dtype).tiny).log_().mul_(probs).sum(1)

@@ -8,7 +8,7 @@ from yolov8_uq.model.checkpoint import load_model, read_checkpoint
 from yolov8_uq.model.dropout import DropoutSettings
 from yolov8_uq.settings import part_of, several
 from yolov8_uq.uncertainty.predictor import PredictConfig, Predictor
-from yolov8_uq.uncertainty.samplers import Ensemble, MCDropout, Sampler, SinglePass
+from yolov8_uq.uncertainty.samplers import Ensemble, MCDropout, Sampler, SinglePass, WeightDraws
 from yolov8_uq.uncertainty.samplers.tta import TTA, TTAConfig
 
 DEFAULT_SAMPLES = 20
@@ -20,7 +20,7 @@ class MethodConfig:
     """Checkpoints, or folders of training runs. Several make an ensemble."""
     dropout: DropoutSettings = DropoutSettings()
     samples: int | None = None
-    """Passes of each model that has dropout; 20 by default."""
+    """Passes of each model with dropout, 20 by default, or with drawn weights, by default all."""
     tta: TTAConfig = TTAConfig()
     aleatoric_fallback: bool = True
     """Let the DFL variance stand in for a missing aleatoric head, instead of refusing the model."""
@@ -43,14 +43,10 @@ class PredictorJob(PredictConfig, MethodConfig):
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
 
-    def predictor(self, method: MethodConfig | None = None) -> Predictor:
-        """The predictor for `method`, or for these settings' own weights."""
-        method = method or self
+    def predictor(self) -> Predictor:
+        config = part_of(self, PredictConfig)
         return Predictor(
-            build_sampler(method),
-            part_of(self, PredictConfig),
-            calibration=method.calibration,
-            device=self.device,
+            build_sampler(self), config, calibration=self.calibration, device=self.device
         )
 
 
@@ -88,6 +84,8 @@ def _member(file: Path, method: MethodConfig) -> Sampler:
         model.aleatoric or method.aleatoric_fallback,
         f"{file}: has no aleatoric head; fit one with `train --weights {file} --freeze detector`",
     )
+    if model.draws and not method.dropout.given:
+        return WeightDraws(model, method.samples)
     if dropout := method.dropout.over(model.spec.dropout):
         samples = DEFAULT_SAMPLES if method.samples is None else method.samples
         return MCDropout(model, dropout.site, dropout.p, samples, dropout.kind)

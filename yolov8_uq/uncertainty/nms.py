@@ -1,18 +1,34 @@
 """Non-maximum suppression of every sample of every image, bounded by counts and never by time."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torchvision.ops import nms
 
 from yolov8_uq.structures import Samples
-from yolov8_uq.uncertainty.overlaps import overlaps_between
-from yolov8_uq.uncertainty.segments import top_within
+from yolov8_uq.uncertainty.overlaps import join_pairs, overlaps_within
+from yolov8_uq.uncertainty.segments import position_within, top_within
 
 MAX_CANDIDATES = 30_000
-# Torchvision's NMS is quadratic, so it is given whole classes in runs of about this many boxes.
-_RUN = {"cpu": 128, "cuda": 8192}
+
+
+@dataclass(frozen=True, eq=False)
+class Votes:
+    """The anchors that agree with each kept box: its own, and those of its class it overlaps."""
+
+    anchors: Samples
+    anchor: Tensor  # [votes] row of `anchors`
+    box: Tensor  # [votes] row of the kept boxes
+    score: Tensor  # [votes] the anchor's, for the box's label
+
+    def total(self, values: Tensor, boxes: int) -> Tensor:
+        """The sum of one value for each vote, by box."""
+        return values.new_zeros(boxes, *values.shape[1:]).index_add_(0, self.box, values)
+
+
+Merge = Callable[[Samples, Votes], Samples]
+"""Revises the kept boxes in the light of their votes."""
 
 
 def suppress(
@@ -21,6 +37,7 @@ def suppress(
     iou_threshold: float,
     max_boxes: int,
     multi_label: bool = False,
+    merge: Merge | None = None,
 ) -> Samples:
     """Keep the best boxes of each class. With `multi_label`, a box stands for all its classes."""
     if multi_label:
@@ -30,47 +47,46 @@ def suppress(
         labels = candidates.labels[row]
     scores = candidates.class_probs[row, labels]
     view = (candidates.image * candidates.count + candidates.sample)[row]
+    best = top_within(view, scores, MAX_CANDIDATES)
+    row, labels, scores, view = (column[best] for column in (row, labels, scores, view))
 
-    keep = top_within(view, scores, MAX_CANDIDATES)
-    group = view[keep] * candidates.class_probs.shape[1] + labels[keep]
-    keep = keep[_survivors(candidates.boxes[row[keep]], group, iou_threshold)]
-    keep = keep[top_within(view[keep], scores[keep], max_boxes)]
+    group = view * candidates.class_probs.shape[1] + labels
+    i, j, overlap = join_pairs(overlaps_within(candidates.boxes[row], group, iou_threshold), scores)
+    above = overlap > iou_threshold
+    keep = _survivors(i.minimum(j)[above], i.maximum(j)[above], len(row))
+    keep = keep[position_within(view[keep]) < max_boxes]
     kept = replace(candidates[row[keep]], labels=labels[keep], scores=scores[keep])
-    return kept if multi_label else _poll(kept, candidates[row], iou_threshold)
+    if multi_label and not merge:
+        return kept
+
+    place = torch.full_like(row, -1).index_put_((keep,), torch.arange(len(keep), device=row.device))
+    box, voter = place[torch.cat([keep, i, j])], torch.cat([keep, j, i])
+    box, voter = box[box >= 0], voter[box >= 0]
+    votes = Votes(candidates, row[voter], box, scores[voter])
+    kept = _poll(kept, votes)
+    return merge(kept, votes) if merge else kept
 
 
-def _poll(kept: Samples, candidates: Samples, iou_threshold: float) -> Samples:
+def _survivors(strong: Tensor, weak: Tensor, count: int) -> Tensor:
+    """The rows, ascending, that greedy NMS keeps, given all pairs in which one could suppress.
+
+    A box that no living box threatens is safe, and all of those act in the same round.
+    """
+    alive = torch.ones(count, dtype=torch.bool, device=strong.device)
+    while len(strong):
+        safe = torch.ones_like(alive).index_fill_(0, weak, False)
+        alive.index_fill_(0, weak[safe.index_select(0, strong)], False)
+        rest = (alive.index_select(0, strong) & alive.index_select(0, weak)).nonzero()[:, 0]
+        strong, weak = strong.index_select(0, rest), weak.index_select(0, rest)
+    return alive.nonzero()[:, 0]
+
+
+def _poll(kept: Samples, votes: Votes) -> Samples:
     """Record how closely and confidently the anchors that each box suppresses agree with it."""
-    classes = kept.class_probs.shape[1]
-    own, other = ((x.image * x.count + x.sample) * classes + x.labels for x in (kept, candidates))
-    votes, score_sum = torch.zeros_like(kept.scores), torch.zeros_like(kept.scores)
-    spread_sum = torch.zeros_like(kept.boxes)
-    for box, voter, _ in overlaps_between(kept.boxes, candidates.boxes, own, other, iou_threshold):
-        score = candidates.scores[voter]
-        distance = (candidates.boxes[voter] - kept.boxes[box]).abs()
-        votes.index_add_(0, box, torch.ones_like(score))
-        score_sum.index_add_(0, box, score)
-        spread_sum.index_add_(0, box, score[:, None] * distance)
+    distance = (votes.anchors.boxes[votes.anchor] - kept.boxes[votes.box]).abs()
+    score_sum = votes.total(votes.score, len(kept))
     return replace(
         kept,
-        anchor_spread=(spread_sum / score_sum[:, None]).nan_to_num(0),
-        anchor_score=(score_sum / votes).where(votes > 0, kept.scores),
+        anchor_spread=votes.total(votes.score[:, None] * distance, len(kept)) / score_sum[:, None],
+        anchor_score=score_sum / votes.box.bincount(minlength=len(kept)),
     )
-
-
-def _survivors(boxes: Tensor, group: Tensor, iou_threshold: float) -> Tensor:
-    """The rows, ascending, that survive NMS within their group, where earlier rows are better."""
-    if len(boxes) == 0:
-        return group
-    group, order = group.sort(stable=True)
-    _, dense, sizes = group.unique_consecutive(return_inverse=True, return_counts=True)
-    # Moving the groups apart keeps them from meeting; float64 makes the move exact.
-    span = (boxes.max() - boxes.min()).ceil() + 1
-    apart = boxes[order].double() + dense[:, None] * span.double()
-    priority = -torch.arange(len(boxes), dtype=torch.float64, device=boxes.device)
-
-    run = ((sizes.cumsum(0) - sizes) // _RUN[boxes.device.type])[dense]
-    lengths = run.unique_consecutive(return_counts=True)[1].tolist()
-    runs = zip(*(t.split(lengths) for t in (order, apart, priority)), strict=True)
-    kept = [rows[nms(run_boxes, rank, iou_threshold)] for rows, run_boxes, rank in runs]
-    return torch.cat(kept).sort().values

@@ -12,7 +12,34 @@ from yolov8_uq.uncertainty.segments import pack
 PAIR_BUDGET = {"cpu": 2**17, "cuda": 2**23}
 
 
-def sweep_order(boxes: Tensor, group: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
+def overlaps_within(
+    boxes: Tensor, group: Tensor, threshold: float
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Yield (row, row, IoU), in pieces, once for each pair in a group with IoU >= `threshold`."""
+    order, stop = _sweep_order(boxes, group, threshold)
+    start = torch.arange(1, len(order) + 1, device=order.device)
+    for i, j, overlap in _overlapping_pairs(boxes.index_select(0, order), start, stop, threshold):
+        yield order.index_select(0, i), order.index_select(0, j), overlap
+
+
+def overlaps_between(
+    a: Tensor, b: Tensor, a_group: Tensor, b_group: Tensor, threshold: float
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Yield (row of a, row of b, IoU), in pieces and in order, for the pairs within each group."""
+    groups, order = b_group.sort(stable=True)
+    start = torch.searchsorted(groups, a_group) + len(a)
+    stop = torch.searchsorted(groups, a_group, right=True) + len(a)
+    for i, j, overlap in _overlapping_pairs(torch.cat([a, b[order]]), start, stop, threshold):
+        yield i, order[j - len(a)], overlap
+
+
+def join_pairs(pieces: Iterable[tuple[Tensor, ...]], like: Tensor) -> tuple[Tensor, ...]:
+    """The pieces of (i, j, value) as three tensors, with `like`'s device if there are none."""
+    none = like.new_empty(0)
+    return tuple(map(torch.cat, zip((none.long(), none.long(), none), *pieces, strict=True)))
+
+
+def _sweep_order(boxes: Tensor, group: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
     """Sort boxes by group and left edge, and find how far along that order each can reach.
 
     An IoU of t needs an intersection at least t times as wide as either box. So a box can only
@@ -26,7 +53,7 @@ def sweep_order(boxes: Tensor, group: Tensor, threshold: float) -> tuple[Tensor,
     return order, torch.searchsorted(keys, pack(group[order], limit) + 2, right=True)
 
 
-def overlapping_pairs(
+def _overlapping_pairs(
     boxes: Tensor, start: Tensor, stop: Tensor, threshold: float
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Yield (i, j, IoU), in pieces, for all start[i] <= j < stop[i] with IoU >= `threshold`."""
@@ -47,23 +74,6 @@ def overlapping_pairs(
         hits = (overlap >= threshold).nonzero()[:, 0]
         yield i.index_select(0, hits), j.index_select(0, hits), overlap.index_select(0, hits)
         first_row, first_pair = last_row, last_pair
-
-
-def overlaps_between(
-    a: Tensor, b: Tensor, a_group: Tensor, b_group: Tensor, threshold: float
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Yield (row of a, row of b, IoU), in pieces and in order, for the pairs within each group."""
-    groups, order = b_group.sort(stable=True)
-    start = torch.searchsorted(groups, a_group) + len(a)
-    stop = torch.searchsorted(groups, a_group, right=True) + len(a)
-    for i, j, overlap in overlapping_pairs(torch.cat([a, b[order]]), start, stop, threshold):
-        yield i, order[j - len(a)], overlap
-
-
-def join_pairs(pieces: Iterable[tuple[Tensor, ...]], like: Tensor) -> tuple[Tensor, ...]:
-    """The pieces of (i, j, value) as three tensors, with `like`'s device if there are none."""
-    none = like.new_empty(0)
-    return tuple(map(torch.cat, zip((none.long(), none.long(), none), *pieces, strict=True)))
 
 
 def _columns(edges: Tensor, index: Tensor) -> Tensor:

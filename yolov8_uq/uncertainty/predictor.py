@@ -28,6 +28,7 @@ from yolov8_uq.structures import Boxes, Detections, Samples
 from yolov8_uq.uncertainty.calibration import Calibration
 from yolov8_uq.uncertainty.fusion import FusionConfig, fuse, fuse_by_label
 from yolov8_uq.uncertainty.nms import suppress
+from yolov8_uq.uncertainty.rules import RULES
 from yolov8_uq.uncertainty.samplers import Sampler, as_sampler
 from yolov8_uq.uncertainty.segments import sort_within
 
@@ -68,6 +69,10 @@ class PredictConfig:
     def fusion_confidence(self, calibration: Calibration | None) -> float:
         """A calibration needs the weaker boxes that it was fitted beside, whatever is reported."""
         return calibration.confidence if calibration else self.confidence
+
+    def fuse(self, samples: Samples, calibration: Calibration | None = None) -> Detections:
+        """The raw detections: those to report, or those that `calibration` is to be applied to."""
+        return fuse(samples, self.fusion, self.fusion_confidence(calibration), self.max_boxes)
 
 
 class Predictor:
@@ -129,13 +134,10 @@ class Predictor:
         sources: Any = [images] if one else images
         pixels, first = map(read_image, sources), 0
         while window := _take(pixels):
-            config = self.config
-            found = fuse(
-                self.sample(window), config.fusion, self.fusion_confidence, config.max_boxes
-            )
-            found = found.to("cpu")
+            found = self.config.fuse(self.sample(window), self.calibration).to("cpu")
             if self.calibration:
-                found = self.calibration.apply(found, self._sizes(window).cpu(), config.confidence)
+                sizes = self._sizes(window).cpu()
+                found = self.calibration.apply(found, sizes, self.config.confidence)
                 found = found[sort_within(found.image, found.scores)]
             found = replace(found, image=found.image + first)
             yield from (found[rows] for rows in found.image_slices(first, first + len(window)))
@@ -179,8 +181,8 @@ class Predictor:
     def _suppress(
         self, candidates: Samples, min_score: float, sizes: Tensor, multi_label: bool = False
     ) -> Samples:
-        config = self.config
-        kept = suppress(candidates, min_score, config.nms_iou, config.max_boxes, multi_label)
+        config, merge = self.config, RULES[self.config.fusion.rule].merge
+        kept = suppress(candidates, min_score, config.nms_iou, config.max_boxes, multi_label, merge)
         boxes = clip(kept.boxes, sizes[kept.image])
         return replace(kept, boxes=boxes)[area(boxes) > 0]  # A box in the padding shows nothing.
 

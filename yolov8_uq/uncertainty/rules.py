@@ -1,17 +1,20 @@
 """Fusion rules: which boxes of different samples are one object.
 
-To add one, write a function like these and list it in `RULES`. A rule never joins boxes of
-different `group`s, and numbers its clusters from 0 without gaps.
+To add one, write a function like these and list it in `RULES`. It never joins boxes of different
+`group`s, and numbers its clusters from 0 without gaps.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from yolov8_uq.structures import Samples
+from yolov8_uq.uncertainty.bayesod import merge_anchors
 from yolov8_uq.uncertainty.clustering import cluster_boxes
-from yolov8_uq.uncertainty.overlaps import join_pairs, overlapping_pairs, sweep_order
+from yolov8_uq.uncertainty.nms import Merge
+from yolov8_uq.uncertainty.overlaps import join_pairs, overlaps_within
 from yolov8_uq.uncertainty.segments import top_within
 
 # Boxes with different labels are one object only if they all but coincide, so that a rider
@@ -50,22 +53,30 @@ def matching(samples: Samples, group: Tensor, iou_threshold: float) -> Tensor:
 
 def links(samples: Samples, group: Tensor, threshold: float) -> tuple[Tensor, ...]:
     """All pairs that could be one object: the stronger box, the weaker, and how well they fit."""
-    order, stop = sweep_order(samples.boxes, group, threshold)
-    start = torch.arange(1, len(order) + 1, device=order.device)
     links = []
-    for i, j, overlap in overlapping_pairs(samples.boxes[order], start, stop, threshold):
-        i, j = order[i], order[j]
-        same_label = samples.labels[i] == samples.labels[j]
-        keep = (samples.sample[i] != samples.sample[j]) & (
-            same_label | (overlap >= OTHER_LABEL_IOU)
+    for i, j, overlap in overlaps_within(samples.boxes, group, threshold):
+        (sample_i, sample_j), (label_i, label_j), (score_i, score_j) = (
+            (column.index_select(0, i), column.index_select(0, j))
+            for column in (samples.sample, samples.labels, samples.scores)
         )
-        i, j, affinity = i[keep], j[keep], (overlap + same_label)[keep]
-        first = samples.scores[i] >= samples.scores[j]
-        links.append((i.where(first, j), j.where(first, i), affinity))
+        same_label = label_i == label_j
+        keep = ((sample_i != sample_j) & (same_label | (overlap >= OTHER_LABEL_IOU))).nonzero()[
+            :, 0
+        ]
+        first = score_i >= score_j
+        columns = i.where(first, j), j.where(first, i), overlap + same_label
+        links.append(tuple(column.index_select(0, keep) for column in columns))
     return join_pairs(links, samples.scores)
 
 
-RULES: dict[str, Callable[[Samples, Tensor, float], Tensor]] = {
-    "matching": matching,
-    "union_find": union_find,
+class Rule(NamedTuple):
+    cluster: Callable[[Samples, Tensor, float], Tensor]
+    merge: Merge | None = None
+    """What to learn, within each sample, from the anchors that NMS discards."""
+
+
+RULES = {
+    "matching": Rule(matching),
+    "union_find": Rule(union_find),
+    "bayesod": Rule(matching, merge_anchors),
 }

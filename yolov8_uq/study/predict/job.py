@@ -45,7 +45,7 @@ def predict(job: PredictJob) -> tuple[int, int]:
     gallery = job.out / "pictures"
     files = find_images(several(job.images), skip=gallery)
     predictor = job.predictor()
-    sampled = predictor.sampler.count > 1
+    sampled = predictor.sampler.count > 1 or predictor.sampler.spec.epistemic
     ranking = ImageRanking(job.rank_by or ("epistemic_class" if sampled else "aleatoric_class"))
     waiting: deque[tuple[Path, Pixels]] = deque()
     failures: list[InputError] = []

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from yolov8_uq.boxes import area, to_corner_and_size, variances
-from yolov8_uq.metrics.pdq import gaussian_corners
+from yolov8_uq.metrics.corners import gaussian_corners
 from yolov8_uq.model.spec import ModelSpec
 from yolov8_uq.structures import MEASURES, CalibratedDetections, Detections
 from yolov8_uq.study.text import csv_text

@@ -4,5 +4,6 @@ from yolov8_uq.uncertainty.samplers.base import Sampler, SinglePass, as_sampler
 from yolov8_uq.uncertainty.samplers.ensemble import Ensemble
 from yolov8_uq.uncertainty.samplers.mc_dropout import MCDropout
 from yolov8_uq.uncertainty.samplers.tta import TTA
+from yolov8_uq.uncertainty.samplers.weight_draws import WeightDraws
 
-__all__ = ["TTA", "Ensemble", "MCDropout", "Sampler", "SinglePass", "as_sampler"]
+__all__ = ["TTA", "Ensemble", "MCDropout", "Sampler", "SinglePass", "WeightDraws", "as_sampler"]

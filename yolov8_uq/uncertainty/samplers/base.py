@@ -3,14 +3,17 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from yolov8_uq.errors import InputError
 from yolov8_uq.model.detector import Detector
+from yolov8_uq.model.head import Dense
 from yolov8_uq.model.spec import ModelSpec
 from yolov8_uq.structures import Samples
+from yolov8_uq.uncertainty.measures import bernoulli_entropy
 
 
 class Sampler(nn.Module, ABC):
@@ -41,7 +44,7 @@ class Sampler(nn.Module, ABC):
 
 
 class SinglePass(Sampler):
-    """One deterministic pass: aleatoric uncertainty only."""
+    """One deterministic pass: aleatoric uncertainty only, unless the model is distilled."""
 
     def __init__(self, model: Detector) -> None:
         super().__init__(model.spec, count=1, identity=model.fingerprint())
@@ -60,14 +63,14 @@ def as_sampler(source: Detector | Sampler) -> Sampler:
     raise InputError(f"expected a model from load_model, or a sampler, not {source!r:.60}")
 
 
-def read_out(model: Detector, dense: Sequence[tuple[Tensor, Tensor]], min_score: float) -> Samples:
+def read_out(model: Detector, dense: Sequence[Dense], min_score: float) -> Samples:
     """Finish the head where a class scores above `min_score`, giving one sample of each image."""
     # The margin lets rounding decide on the side of keeping; NMS applies the exact threshold.
     min_logit = math.log(min_score / (1 - min_score)) - 1e-3 if min_score > 0 else -math.inf
     image, output = model.head.sparse_part(dense, min_logit)
     class_probs = output.class_logits.float().sigmoid()
     scores, labels = class_probs.max(1)
-    return Samples(
+    samples = Samples(
         image=image,
         boxes=output.boxes_px(),
         labels=labels,
@@ -75,8 +78,19 @@ def read_out(model: Detector, dense: Sequence[tuple[Tensor, Tensor]], min_score:
         sample=torch.zeros_like(image),
         class_probs=class_probs,
         aleatoric_cov=model.aleatoric_cov_px(output),
+        epistemic_cov=scores.new_zeros(len(scores), 4, 4),
+        epistemic_class=torch.zeros_like(scores),
         dfl_variance=output.dfl_variance_grid() * output.strides.square(),
         anchor_spread=scores.new_zeros(len(scores), 4),
         anchor_score=scores,
         count=1,
+    )
+    if model.epistemic is None:
+        return samples
+    distilled = model.epistemic(output)
+    return replace(
+        samples,
+        boxes=samples.boxes + distilled.shift_grid * output.strides,
+        epistemic_cov=distilled.covariance_grid() * output.strides[..., None].square(),
+        epistemic_class=distilled.information_share * bernoulli_entropy(class_probs),
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor
 
 from yolov8_uq.errors import require
 from yolov8_uq.model.detector import Detector
@@ -13,11 +13,12 @@ from yolov8_uq.model.dropout import Dropout, DropoutSettings
 from yolov8_uq.seeding import seeded
 from yolov8_uq.structures import Samples
 from yolov8_uq.uncertainty.samplers.base import Sampler, read_out
+from yolov8_uq.uncertainty.samplers.sharing import split_at
 
 log = logging.getLogger(__name__)
 
 # Samples computed at once: few enough for a CPU's cache, enough to occupy a GPU.
-_CHUNK = {"cpu": 4, "cuda": 32}
+_CHUNK_PIXELS = {"cpu": 10 * 640**2, "cuda": 32 * 640**2}
 
 
 class MCDropout(Sampler):
@@ -45,12 +46,10 @@ class MCDropout(Sampler):
         identity = f"{model.fingerprint()} x {samples} with {dropout}"
         model = model.for_inference()
         model.set_dropout(dropout)
-        for module in model.modules():
-            if isinstance(module, Dropout):
-                module.train()
+        dropouts = [module.train() for module in model.modules() if isinstance(module, Dropout)]
         super().__init__(model.spec, samples, identity)
         self.model = model
-        self.shared, self.random = split_at_dropout(_DensePart(model))
+        self.shared, self.random = split_at(model, dropouts)
 
     def train(self, mode: bool = True) -> "MCDropout":
         """Do nothing, so that a habitual `eval()` cannot switch the dropout off."""
@@ -58,7 +57,7 @@ class MCDropout(Sampler):
 
     def forward(self, images: Tensor, min_score: float, seeds: Sequence[int]) -> Samples:
         shared = self.shared(images)
-        chunk, parts = _CHUNK[images.device.type], []
+        chunk, parts = max(1, _CHUNK_PIXELS[images.device.type] // images[0, 0].numel()), []
         for index, seed in enumerate(seeds):
             with seeded(seed, images.device):
                 for first in range(0, self.count, chunk):
@@ -68,39 +67,3 @@ class MCDropout(Sampler):
                     image, sample = torch.full_like(part.image, index), part.image + first
                     parts.append(replace(part, image=image, sample=sample, count=self.count))
         return Samples.cat(parts)
-
-
-def split_at_dropout(network: nn.Module) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """Cut a network into all that no dropout precedes, and the rest, which takes its outputs."""
-    nodes = _DropoutTracer().trace(network).nodes
-    random: set[fx.Node] = set()
-    for node in nodes:
-        drops = node.op == "call_module" and isinstance(network.get_submodule(node.target), Dropout)
-        if drops or node.op == "output" or random.intersection(node.all_input_nodes):
-            random.add(node)
-    handed_over = [node for node in nodes if node not in random and random.intersection(node.users)]
-
-    before, after = fx.Graph(), fx.Graph()
-    in_before: dict[fx.Node, fx.Node] = {}
-    in_after = {node: after.placeholder(node.name) for node in handed_over}
-    for node in nodes:
-        graph, copies = (after, in_after) if node in random else (before, in_before)
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    before.output([in_before[node] for node in handed_over])
-    return fx.GraphModule(network, before), fx.GraphModule(network, after)
-
-
-class _DropoutTracer(fx.Tracer):
-    """Looks only inside modules that hold dropout; all others may contain any Python."""
-
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return isinstance(m, Dropout) or not any(isinstance(x, Dropout) for x in m.modules())
-
-
-class _DensePart(nn.Module):
-    def __init__(self, model: Detector) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, images: Tensor) -> list[tuple[Tensor, Tensor]]:
-        return self.model.head.dense_part(self.model.features(images))

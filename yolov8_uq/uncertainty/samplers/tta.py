@@ -15,8 +15,6 @@ from yolov8_uq.seeding import derive_seed
 from yolov8_uq.structures import Samples
 from yolov8_uq.uncertainty.samplers.base import Sampler, as_sampler
 
-_MIRRORED_EDGES = [2, 1, 0, 3]
-
 
 @dataclass(frozen=True)
 class TTAConfig:
@@ -50,7 +48,7 @@ class TTA(Sampler):
             view, gain = _rescale(images.flip(-1) if mirrored else images, scale)
             part = self.inner(view, min_score, [derive_seed(seed, index) for seed in seeds])
             part = part.moved(1 / part.boxes.new_tensor(gain * 2), part.boxes.new_zeros(()))
-            part = _mirror(part, images.shape[-1]) if mirrored else part
+            part = part.mirrored(images.shape[-1]) if mirrored else part
             parts.append(replace(part, sample=part.sample + index * part.count, count=self.count))
         return Samples.cat(parts)
 
@@ -62,16 +60,3 @@ def _rescale(images: Tensor, scale: float) -> tuple[Tensor, tuple[float, float]]
     view = F.interpolate(images, (height, width), mode="bilinear")
     padding = (0, padded_size(width) - width, 0, padded_size(height) - height)
     return F.pad(view, padding, value=GREY / 255), (width / old_width, height / old_height)
-
-
-def _mirror(samples: Samples, width: int) -> Samples:
-    """Reflect about the image's middle, where left and right edges change places."""
-    gain, shift = samples.boxes.new_tensor([[-1, 1, -1, 1], [width, 0, width, 0]])
-    samples = samples.moved(gain, shift)
-    return replace(
-        samples,
-        boxes=samples.boxes[:, _MIRRORED_EDGES],
-        aleatoric_cov=samples.aleatoric_cov[:, _MIRRORED_EDGES][:, :, _MIRRORED_EDGES],
-        dfl_variance=samples.dfl_variance[:, _MIRRORED_EDGES],
-        anchor_spread=samples.anchor_spread[:, _MIRRORED_EDGES],
-    )

@@ -1,0 +1,57 @@
+"""What the benchmarks share: their options, their clock and their tables."""
+
+import argparse
+import os
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+PRECISIONS = ("float32", "bfloat16")
+
+
+def command_line(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    parser.add_argument(
+        "--assets",
+        type=lambda name: Path(name).resolve(),
+        default=os.environ.get("YOLOV8_UQ_ASSETS") or None,
+        help="the folder of real data and weights; without it, inputs are generated",
+    )
+    return parser
+
+
+def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    """The median time that `work` takes, a GPU's share included. The caller warms it up."""
+
+    def now() -> float:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    times = []
+    for _ in range(repeats):
+        start = now()
+        work()
+        times.append(now() - start)
+    return statistics.median(times)
+
+
+class Table:
+    """Prints Markdown, a row as soon as it is measured."""
+
+    def __init__(self, *columns: str) -> None:
+        self.add(*columns)
+        print("|---" * len(columns) + "|")
+
+    def add(self, *cells: object) -> None:
+        print("|", " | ".join(map(_text, cells)), "|", flush=True)
+
+
+def _text(cell: object) -> str:
+    if not isinstance(cell, float):
+        return str(cell)
+    return f"{cell:,.{sum(cell < limit for limit in (1, 10, 100))}f}"

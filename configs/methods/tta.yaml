@@ -1,0 +1,2 @@
+# Six views of each image, for evaluate, predict or calibrate.
+tta: {flip: true, scales: [0.8, 1, 1.25]}

@@ -1,0 +1,47 @@
+"""What a training recipe is. The base class is plain training."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from yolov8_uq.hardware import Precision, World
+from yolov8_uq.model.detector import Detector
+from yolov8_uq.structures import HeadOutput
+
+Draws = dict[str, Tensor]
+"""T values [T, ...] for some names of a detector's state dict."""
+Images = Callable[[], Iterator[Tensor]]
+"""Starts a pass over augmented training images, in batches."""
+
+
+class Run(NamedTuple):
+    epochs: int
+    objects: int
+    """The labelled boxes in the training set."""
+    precision: Precision
+    world: World
+
+
+class Recipe(nn.Module):
+    """Its parameters are trained with the model's, and its state dict is kept for resuming."""
+
+    identity = ""
+    """Names whatever the result depends on besides the settings."""
+
+    def predict(self, model: Detector, images: Tensor) -> list[HeadOutput]:
+        """The outputs to learn from. The usual losses are averaged over them."""
+        return [model(images)]
+
+    def penalties(
+        self, model: Detector, images: Tensor, outputs: list[HeadOutput], epoch: float
+    ) -> dict[str, Tensor]:
+        """Further terms of the loss, already weighted. `epoch` counts fractions, from 0."""
+        return {}
+
+    def after_epoch(self, model: Detector, epoch: int) -> None:
+        """Look at the live weights. `epoch` counts from 1."""
+
+    def draws(self, averaged: Detector, live: Detector, images: Images) -> Draws:
+        """After the last epoch: the weights to store for sampling."""
+        return {}

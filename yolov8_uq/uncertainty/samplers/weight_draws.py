@@ -1,0 +1,50 @@
+"""Sampling a model that holds draws from a distribution over its weights."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from yolov8_uq.errors import require
+from yolov8_uq.model.detector import Detector
+from yolov8_uq.seeding import derive_seed
+from yolov8_uq.structures import Samples
+from yolov8_uq.uncertainty.samplers.base import Sampler, read_out
+from yolov8_uq.uncertainty.samplers.sharing import split_at
+
+
+class WeightDraws(Sampler):
+    """One sample from each of the first `samples` draws that training left in `model`.
+
+    Last-layer ensembles, variational inference and SWAG all leave such draws. Whatever no drawn
+    weight precedes is computed once for all samples.
+    """
+
+    def __init__(self, model: Detector, samples: int | None = None) -> None:
+        require(
+            model.draws, "the model holds no drawn weights; train it with a recipe such as swag"
+        )
+        stored = len(next(iter(model.draws.values())))
+        count = stored if samples is None else samples
+        require(1 <= count <= stored, f"samples must lie from 1 to the model's {stored} draws")
+        # A drawn BatchNorm is folded into the convolution beside it.
+        varying = {name.rpartition(".")[0].replace(".norm", ".conv") for name in model.draws}
+        scratch, members, fingerprints = model.without_draws(), [], []
+        for index in range(count):
+            scratch.load_state_dict({n: t[index] for n, t in model.draws.items()}, strict=False)
+            fingerprints.append(scratch.fingerprint())
+            members.append(scratch.for_inference())
+            for part in {"backbone", "neck"} - {name.partition(".")[0] for name in varying}:
+                setattr(members[-1], part, getattr(members[0], part))  # to save memory
+        super().__init__(model.spec, count, f"{count} draws {derive_seed(*fingerprints):x}")
+        halves = [split_at(member, map(member.get_submodule, varying)) for member in members]
+        self.members, self.shared = nn.ModuleList(members), halves[0][0]
+        self.own = nn.ModuleList(own for _, own in halves)
+
+    def forward(self, images: Tensor, min_score: float, seeds: Sequence[int]) -> Samples:
+        shared, parts = self.shared(images), []
+        for index, (member, own) in enumerate(zip(self.members, self.own, strict=True)):
+            assert isinstance(member, Detector)
+            part = read_out(member, own(*shared), min_score)
+            parts.append(replace(part, sample=part.sample + index, count=self.count))
+        return Samples.cat(parts)
