@@ -157,3 +157,12 @@ def test_a_sharded_study_gives_the_same_results(scenes, tmp_path):
     options += ["--corruptions", "gaussian_noise", "--severities", 2]
     run_with_two_ranks_and_one("evaluate", options, tmp_path)
     assert (tmp_path / "two/results.csv").read_text() == (tmp_path / "one/results.csv").read_text()
+
+
+def test_a_recipe_s_own_parameters_learn_from_all_ranks(scenes, tmp_path):
+    save_model(lively_model(classes=CLASSES), start := tmp_path / "start.pt")
+    options = ["--data", scenes, "--weights", start, "--freeze", "detector", "--epochs", 2]
+    options += ["--batch_size", 4, "--precision", "float32", "--last_layer_ensemble.heads", 2]
+    run_with_two_ranks_and_one("train", options, tmp_path)
+    two, one = (load_model(tmp_path / ranks / "last.pt").draws for ranks in ("two", "one"))
+    torch.testing.assert_close(two, one, rtol=0, atol=2e-4)

@@ -20,6 +20,9 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # A full disk names no file by itself.
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

@@ -84,7 +84,7 @@ TargetsT = TypeVar("TargetsT", bound=Targets)
 class Truth(Targets):
     """Targets with what scoring needs besides."""
 
-    crowd: Tensor  # [N] a region of many objects, where detections are neither right nor wrong
+    crowd: Tensor  # [N] not an object to find: detections in it are neither right nor wrong
     area: Tensor  # [N] px^2, of the mask if the annotation gives it
 
 

@@ -121,6 +121,7 @@ def test_the_package_and_predict_load_no_heavy_library():
         "ultralytics",
     }
     loaded = subprocess.check_output(
-        [sys.executable, "-c", "import sys, yolov8_uq.study.predict; print(*sys.modules)"], text=True
+        [sys.executable, "-c", "import sys, yolov8_uq.study.predict; print(*sys.modules)"],
+        text=True,
     )
     assert not heavy & set(loaded.split())

@@ -8,7 +8,6 @@ from PIL import Image
 
 from tests.builders import make_boxes
 from yolov8_uq import InputError
-from yolov8_uq.boxes import area
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.metrics.coco_map import coco_map
 
@@ -57,6 +56,17 @@ def voc(root, xml=None):
     return write(root, files | {"JPEGImages/a.jpg": None, "JPEGImages/b.JPG": None})
 
 
+def assert_truth_scores_one(data):
+    truth = data.truth
+    perfect = make_boxes(truth.boxes, torch.ones(len(truth)), truth.labels, truth.image)
+    assert coco_map(perfect, truth, len(data), len(data.classes))["map"] == pytest.approx(1)
+
+
+def in_capitals(root):
+    (root / "labels/val/a.txt").rename(root / "labels/val/a.TXT")
+    return root
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -68,6 +78,11 @@ def voc(root, xml=None):
         ),
         yolo,
         lambda root: yolo(root) / "data.yaml",
+        lambda root: in_capitals(yolo(root)),
+        lambda root: yolo(root, description="val: images\nnames: [cat, dog]".encode("utf-16")),
+        lambda root: yolo(
+            root, description="val: [images/val/a.jpg, images/val/b.PNG]\nnames: [cat, dog]"
+        ),
         lambda root: yolo(root, "\ufeff\r\n1.0\t0.4  0.5 4e-1 0.6 \r\n\r\n"),
         lambda root: yolo(root, "1 0.2 0.5 0.3 0.2 0.6 0.8"),
         lambda root: yolo(
@@ -94,6 +109,21 @@ def test_every_spelling_gives_the_same_data(tmp_path, make):
     assert (data.truth.labels.tolist(), data.truth.crowd.tolist()) == ([1], [False])
     assert data.truth.boxes[0].tolist() == pytest.approx(DOG)
     assert sorted(tmp_path.rglob("*")) == before
+    assert_truth_scores_one(data)
+
+
+def test_a_corrected_label_takes_effect_and_a_shortened_class_list_is_refused(tmp_path):
+    assert load_dataset(yolo(tmp_path), "val").truth.labels.tolist() == [1]
+    assert load_dataset(yolo(tmp_path, "0 0.4 0.5 0.4 0.6"), "val").truth.labels.tolist() == [0]
+    with pytest.raises(InputError, match="class 1 is not one of the 1 names"):
+        load_dataset(yolo(tmp_path, description="val: images\nnames: [cat]"), "val")
+
+
+def test_boxes_over_the_border_stay_and_those_without_area_count_for_nothing(tmp_path):
+    data = load_dataset(yolo(tmp_path, "1 0.1 0.5 0.200002 0.4\n1 0.5 0.5 0 0.4"), "val")
+    assert data.truth.boxes[0, 0] < 0
+    assert data.trainable_boxes() == 1
+    assert_truth_scores_one(data)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +131,7 @@ def test_every_spelling_gives_the_same_data(tmp_path, make):
     [
         (lambda root: root, "not a data.yaml"),
         (lambda root: yolo(root, "\n2 0.5 0.5 0.1 0.1"), r"a\.txt, line 2: class 2"),
+        (lambda root: yolo(root, "1 .5 .5 .1 .1\n" * 20_001), "more than 20000 boxes"),
         (lambda root: yolo(root, "1 40 25 40 30"), "fractions"),
         (lambda root: yolo(root, "1 nan 0.5 0.1 0.1"), "fractions"),
         (lambda root: yolo(root, "1 0,4 0,5 0,4 0,6"), "numbers like 0.5"),
@@ -203,9 +234,7 @@ def test_real_data_sets_load_and_their_truth_scores_one(assets, path, splits, im
     parts = [load_dataset(assets / "data" / path, split) for split in splits]
     assert (sum(map(len, parts)), sum(len(part.truth) for part in parts)) == (images, boxes)
     for data in parts:
-        truth = data.truth[area(data.truth.boxes) > 0]  # Nothing overlaps two of BCCD's boxes.
-        perfect = make_boxes(truth.boxes, torch.ones(len(truth)), truth.labels, truth.image)
-        assert coco_map(perfect, truth, len(data), len(data.classes))["map"] == pytest.approx(1)
+        assert_truth_scores_one(data)
 
 
 def test_yolo_and_coco_labels_of_one_data_set_agree(assets):

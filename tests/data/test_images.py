@@ -1,4 +1,6 @@
+import cv2
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 
@@ -28,11 +30,31 @@ def test_grey_of_any_depth_spans_black_to_white(tmp_path, dtype, white, suffix):
     assert read_image(file).tolist() == [[[0] * 3, [51] * 3, [255] * 3]]
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+@pytest.mark.parametrize("white", [4095, 65535])
+@pytest.mark.parametrize("alpha", [[], [0]])
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_deep_colour_spans_black_to_white(tmp_path, white, alpha, suffix):
+    bgr = np.array([[[0, white // 5, white, *alpha]]], np.uint16)
+    cv2.imwrite(str(file := tmp_path / f"a.{suffix}"), bgr)
+    assert read_image(file).tolist() == [[[255, 51, 0]]]
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [17_000, 60_000])
+def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
+    (file := tmp_path / "a.png").write_bytes(b"P5 %d %d 255 " % (side, side))
+    with pytest.raises(InputError, match=r"a\.png: has more than 268,435,456 pixels"):
+        read_image(file)
+    file.write_bytes(b"P5 16320 12240 255 ")  # a phone's 200 megapixels
+    assert read_size(file) == (16320, 12240)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp", "avif", "HEIC"])
 def test_exif_orientation_is_applied(tmp_path, suffix):
+    pillow_heif.register_heif_opener()
     stored, exif = np.zeros((32, 64, 3), np.uint8), Image.Exif()
     stored[:16, :16], exif[0x0112] = 255, 6  # To be turned clockwise: top left goes to top right.
-    Image.fromarray(stored).save(file := tmp_path / f"a.{suffix}", exif=exif)
+    Image.fromarray(stored).save(file := tmp_path / f"a.{suffix}", exif=exif.tobytes())
     assert read_size(file) == (32, 64)
     assert read_image(file).shape == (64, 32, 3)
     assert read_image(file)[4, 28].min() > 200 > read_image(file)[4, 4].max()

@@ -10,7 +10,7 @@ from pycocotools.cocoeval import COCOeval
 from tests.builders import cluttered_scene, make_boxes, make_truth
 from yolov8_uq.metrics.average_precision import resampled_map
 from yolov8_uq.metrics.bootstrap import Bootstrap
-from yolov8_uq.metrics.coco_map import _document, _results, coco_map
+from yolov8_uq.metrics.coco_map import _results, coco_document, coco_map
 from yolov8_uq.metrics.matching import Matcher
 
 BACKENDS = ["hotcoco", "pycocotools"]
@@ -37,7 +37,7 @@ def test_perfect_none_and_nothing_to_find(backend):
 def test_matches_are_pycocotools_own(seed):
     found, truth = cluttered_scene(seed)
     labels = COCO()
-    labels.dataset = _document(truth, 12, 3)
+    labels.dataset = coco_document(truth, 12, 3)
     labels.createIndex()
     evaluation = COCOeval(labels, labels.loadRes(_results(found)), "bbox")
     evaluation.params.iouThrs = thresholds = np.array([0, 0.5, 0.75])

@@ -9,10 +9,14 @@ from scipy import stats
 from tests.builders import assert_same_rows, blotches, lively_model
 from tests.training.conftest import assert_identical
 from yolov8_uq import TTA, InputError, Predictor, load_model, save_model
+from yolov8_uq.data.augment import AugmentConfig
+from yolov8_uq.data.formats import load_dataset
+from yolov8_uq.data.loader import TrainingBatches
 from yolov8_uq.data.scenes import CLASSES
 from yolov8_uq.hardware import World
 from yolov8_uq.model.epistemic import Distilled
 from yolov8_uq.seeding import seeded
+from yolov8_uq.training.initial import initial_model
 from yolov8_uq.training.loop import train
 from yolov8_uq.training.recipes.base import Run
 from yolov8_uq.training.recipes.distill import DistillConfig, cross_entropy
@@ -21,6 +25,7 @@ from yolov8_uq.training.recipes.last_layer_vi import LastLayerVIConfig, MeanFiel
 from yolov8_uq.training.recipes.last_layers import count_weights, draws_with, outputs_with
 from yolov8_uq.training.recipes.swag import Iterates, SwagConfig
 from yolov8_uq.training.run_folder import RunFolder
+from yolov8_uq.training.step import Objective
 from yolov8_uq.uncertainty.measures import bernoulli_entropy
 from yolov8_uq.uncertainty.methods import MethodConfig, build_sampler
 from yolov8_uq.uncertainty.samplers.tta import TTAConfig
@@ -210,6 +215,19 @@ def test_a_recipe_trains_resumes_and_predicts(recipes, name, device, tmp_path, m
     resumed = load_model(train(again)[0])
     if device.type == "cpu":
         assert_identical((resumed.state_dict(), resumed.draws), (model.state_dict(), model.draws))
+
+
+@pytest.mark.parametrize("name", ["ensemble", "vi", "swag", "distill"])
+def test_no_tensor_of_a_step_is_made_on_the_default_device(recipes, name):
+    data = load_dataset(recipes[name].data, "train")
+    model, batch = (
+        initial_model(recipes[name], data),
+        TrainingBatches(data, AugmentConfig(), 64, 2, 1, 0)[0, 0],
+    )
+    objective = Objective(model, recipes[name].recipe(model, RUN), recipes[name], RUN.world)
+    with torch.device("meta"):
+        terms = objective(*batch, epoch=1)
+    assert torch.stack(list(terms.values())).isfinite().all()
 
 
 def test_mistakes_stop_before_anything_is_written(recipes):

@@ -6,7 +6,8 @@ import torch
 from PIL import Image
 
 from tests.builders import assert_same_rows, blotches, lively_model
-from yolov8_uq import TTA, Ensemble, FusionConfig, InputError, MCDropout, Predictor
+from yolov8_uq import TTA, Ensemble, FusionConfig, InputError, MCDropout, Predictor, WeightDraws
+from yolov8_uq.uncertainty.rules import RULES
 
 ROUNDING = dict(rtol=1e-3, atol=1e-3)
 SHAPES = [(96, 64), (50, 130), (96, 64), (200, 140), (8, 8), (400, 8)]
@@ -78,15 +79,20 @@ def test_reduced_precision_finds_nearly_the_same(model):
     assert 0 < abs(rough.scores[0] - exact.scores[0]) < 0.1
 
 
-@pytest.mark.parametrize("rule", ["matching", "union_find"])
+@pytest.mark.parametrize("rule", RULES)
 def test_no_tensor_is_made_on_the_default_device(model, rule):
     """Whatever forgets to name its device lands on "meta" and fails, as it would beside a GPU."""
     members = [MCDropout(model, "head", 0.05, 2, kind) for kind in ("element", "channel", "block")]
-    predictor = Predictor(Ensemble([*members, TTA(model)]), device="cpu", fusion=FusionConfig(rule))
+    distilled = lively_model(epistemic=True)
+    model.draws = {"head.boxes.0.out.bias": torch.stack([torch.zeros(64), torch.arange(64.0) / 9])}
+    sampler = Ensemble([*members, TTA(distilled), WeightDraws(model)])
+    fusion = FusionConfig(rule, consensus=0.2, absent="ignored")
+    predictor = Predictor(sampler, device="cpu", fusion=fusion)
     (expected,) = predictor([blotches()])
     with torch.device("meta"):
         (found,) = predictor([blotches()])
         assert len(predictor.sample_for_map([blotches()])[1]) > 0
+    assert len(found)
     assert_same_rows(found, expected)
 
 

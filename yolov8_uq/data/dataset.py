@@ -196,6 +196,7 @@ def _truth(table: np.ndarray, image: np.ndarray) -> Truth:
         image=torch.from_numpy(image),
         boxes=torch.stack([x1, y1, x2, y2], dim=1).float(),
         labels=label.long(),
-        crowd=crowd.bool(),
+        # No box can overlap one without area, so missing it is not an error.
+        crowd=crowd.bool() | (x1 == x2) | (y1 == y2),
         area=torch.where(stated_area.isnan(), (x2 - x1) * (y2 - y1), stated_area).float(),
     )

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
@@ -15,7 +16,14 @@ Pixels = NDArray[np.uint8]
 """[H, W, 3] RGB."""
 ImageSource = str | PathLike[str] | Image.Image | np.ndarray
 
-IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
+_HEIF_SUFFIXES = (".heic", ".heif")
+IMAGE_SUFFIXES = frozenset(
+    {".avif", ".bmp", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp", *_HEIF_SUFFIXES}
+)
+MAX_PIXELS = 2**28
+_TOO_LARGE = f"has more than {MAX_PIXELS:,} pixels; scale it down, or cut it into tiles"
+# Pillow's own limit lies below the 200 megapixels of some phones.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 
@@ -29,6 +37,8 @@ def read_image(source: ImageSource) -> Pixels:
         f"an image must be a path, an RGB array or a PIL image, not {type(source).__name__}",
     )
     with _opened(source) as image:
+        if image.mode in ("RGB", "RGBA") and ";16" in str(image.tile):
+            return _from_deep_colour(image, source)
         return _from_pillow(image)
 
 
@@ -56,12 +66,21 @@ def list_images(folder: Path) -> list[Path]:
 
 @contextmanager
 def _opened(path: str | PathLike[str]) -> Iterator[Image.Image]:
+    if Path(path).suffix.lower() in _HEIF_SUFFIXES:
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
     try:
         with Image.open(path) as image:
+            require(image.width * image.height <= MAX_PIXELS, _TOO_LARGE)
             yield image
     except FileNotFoundError:
         raise InputError(f"{path}: no such image file") from None
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError:
+        raise InputError(f"{path}: {_TOO_LARGE}") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
         raise InputError(f"{path}: cannot be read as an image ({error})") from error
 
 
@@ -75,11 +94,16 @@ def _from_pillow(image: Image.Image) -> Pixels:
     require(image.mode != "F", "floating-point images have no fixed white; save them with 8 bits")
     if image.mode.startswith("I"):
         return _from_array(np.asarray(image).clip(0, 65535).astype(np.uint16))
-    if image.mode == "P":
-        image = image.convert(
-            "RGBA"
-        )  # Pillow warns when a transparent palette goes straight to RGB.
+    if image.mode == "P":  # Pillow warns when a transparent palette goes straight to RGB.
+        image = image.convert("RGBA")
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _from_deep_colour(image: Image.Image, path: str | PathLike[str]) -> Pixels:
+    """Pillow keeps only the high byte, which leaves a camera's 12 bits all but black."""
+    image.load()  # to find damage
+    bgr = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)
+    return _from_pillow(image) if bgr is None or bgr.itemsize == 1 else _from_array(bgr[..., ::-1])
 
 
 def _from_array(array: np.ndarray) -> Pixels:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from yolov8_uq.boxes import to_corner_and_size
+from yolov8_uq.boxes import area, to_corner_and_size
 from yolov8_uq.structures import Boxes, Truth
 
 Backend = Literal["hotcoco", "pycocotools"]
@@ -46,13 +46,14 @@ def coco_document(truth: Truth, images: int, classes: int) -> dict[str, Any]:
         "images": [{"id": id, "width": 1, "height": 1} for id in range(1, images + 1)],
         "categories": [{"id": id, "name": str(id)} for id in range(1, classes + 1)],
         "annotations": [
-            dict(id=id, image_id=image, category_id=label, bbox=box, area=area, iscrowd=int(crowd))
-            for id, (image, label, box, area, crowd) in enumerate(rows, 1)
+            dict(id=id, image_id=image, category_id=label, bbox=box, area=size, iscrowd=int(crowd))
+            for id, (image, label, box, size, crowd) in enumerate(rows, 1)
         ],
     }
 
 
 def _results(found: Boxes) -> np.ndarray:
+    found = found[area(found.boxes) > 0]  # As in the truth, a box without area is no object.
     if len(found) == 0:  # pycocotools cannot load an empty list; a box without area finds nothing.
         return np.array([[1.0, 0, 0, 0, 0, 0, 1]])
     boxes = to_corner_and_size(found.boxes.double())

@@ -94,7 +94,9 @@ def _images(place: Path, roots: list[Path]) -> list[Path]:
 def _label_file(image: Path) -> Path:
     """The last folder named "images" becomes "labels"; without one, labels lie beside images."""
     before, found, after = image.absolute().as_posix().rpartition("/images/")
-    return Path(f"{before}/labels/{after}" if found else image).with_suffix(".txt")
+    file = Path(f"{before}/labels/{after}" if found else image).with_suffix(".txt")
+    capitals = file.with_suffix(".TXT")
+    return capitals if not file.exists() and capitals.exists() else file
 
 
 def _records(images: list[Path], classes: int) -> Iterator[Record]:

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from yolov8_uq.data.images import IMAGE_SUFFIXES, Pixels, list_images, read_image
 from yolov8_uq.errors import InputError, require
-from yolov8_uq.files import atomic_text
+from yolov8_uq.files import atomic_text, atomic_write
 from yolov8_uq.settings import several
 from yolov8_uq.study.pictures import draw
 from yolov8_uq.study.predict.ranking import ImageRanking, Measure
@@ -72,8 +72,8 @@ def predict(job: PredictJob) -> tuple[int, int]:
                 writer.add(result)
             ranking.add(result)
             if job.pictures:
-                gallery.mkdir(parents=True, exist_ok=True)
-                draw(pixels, found, predictor.classes).save(gallery / names[file], quality=90)
+                with atomic_write(gallery / names[file]) as picture:
+                    draw(pixels, found, predictor.classes).save(picture, "JPEG", quality=90)
             detections += len(found)
         if len(failures) == len(files):
             raise failures[0]

@@ -69,7 +69,7 @@ class Distill(Recipe):
         config = self.teacher.config
         seeds = torch.randint(2**62, (len(images),), device="cpu").tolist()
         threshold = config.fusion.sample_threshold(config.confidence)
-        candidates = self.teacher.sampler(images, threshold, seeds)
+        candidates = self.teacher.sampler(images.to(self.teacher.dtype), threshold, seeds)
         return config.fuse(suppress(candidates, threshold, config.nms_iou, config.max_boxes))
 
 
