@@ -11,7 +11,7 @@ define install
 	touch $@
 endef
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint check-wheel
 
 install: .venv/installed
 
@@ -26,6 +26,9 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-wheel: .venv/installed
+	$(BIN)/python tests/check_wheel.py
 
 .venv/installed: setup.cfg
 	$(call install,.)

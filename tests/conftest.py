@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 from tests.builders import lively_model
+from yolov8_uq.cli.main import main
 from yolov8_uq.data.scenes import write_scenes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -45,3 +46,11 @@ def scenes(tmp_path_factory):
     write_scenes(root, "train", 10)
     write_scenes(root, "val", 35)
     return root
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """The folder that `yolov8-uq demo` leaves."""
+    out = tmp_path_factory.mktemp("demo")
+    assert main(["demo", "--out", str(out)]) == 0
+    return out

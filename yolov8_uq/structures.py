@@ -12,7 +12,7 @@ anchor's stride) where both units are near.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, Self, TypeVar
 
 import torch
@@ -136,6 +136,13 @@ class Samples(Boxes):
     anchor_spread: Tensor  # [N, 4] px, mean distance to the edges of the boxes that NMS put aside
     anchor_score: Tensor  # [N] their mean score; both count the box itself among them
     count: int  # T; a sample that found nothing has no row
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """The samples of each part, of the same images, numbered after those of the one before."""
+        *firsts, count = accumulate((part.count for part in parts), initial=0)
+        pairs = zip(parts, firsts, strict=True)
+        return cls.cat([replace(p, sample=p.sample + first, count=count) for p, first in pairs])
 
     def moved(self, gain: Tensor, shift: Tensor) -> Self:
         """The samples with each edge at gain * edge + shift; both broadcast to [N, 4]."""

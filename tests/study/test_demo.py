@@ -11,13 +11,6 @@ from yolov8_uq.cli.main import main
 from yolov8_uq.data.scenes import SIGMAS_PX, draw_scene, write_scenes
 
 
-@pytest.fixture(scope="module")
-def demo(tmp_path_factory):
-    out = tmp_path_factory.mktemp("demo")
-    assert main(["demo", "--out", str(out)]) == 0
-    return out
-
-
 @pytest.fixture(params=["ensemble", "mc_dropout"])
 def readings(request, demo):
     table = pd.read_csv(demo / "instrument.csv")

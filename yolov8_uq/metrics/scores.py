@@ -79,10 +79,10 @@ def finding_errors(judgement: Judgement, bootstrap: Bootstrap) -> Scores:
     return scores
 
 
-SCORES: tuple[Callable[[Judgement, Bootstrap], Scores], ...] = (
+SCORES: list[Callable[[Judgement, Bootstrap], Scores]] = [
     counts,
     mean_measures,
     box_spread,
     score_calibration,
     finding_errors,
-)
+]

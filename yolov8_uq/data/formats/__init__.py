@@ -2,12 +2,13 @@
 
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.formats import coco, voc, yolo
 from yolov8_uq.errors import InputError, require
 
-FORMATS = (coco, yolo, voc)
+FORMATS: list[Any] = [coco, yolo, voc]
 """Each has `find_splits(path)`, empty for another format's data, and `read(path, split)`."""
 
 _VALIDATION = ("val", "valid", "validation")

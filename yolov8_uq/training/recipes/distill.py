@@ -1,6 +1,7 @@
 """Distilling a sampler into the epistemic head's structured Gaussian.
 
 The teacher detects on each training batch, and its fused detections take the place of labels.
+A detector that is not frozen is also drawn towards the teacher's boxes.
 """
 
 import math
@@ -47,7 +48,7 @@ class Distill(Recipe):
         self, model: Detector, images: Tensor, outputs: list[HeadOutput], epoch: float
     ) -> dict[str, Tensor]:
         assert model.epistemic is not None
-        output, taught = outputs[0].map(Tensor.detach), self._teach(images)
+        output, taught = outputs[0], self._teach(images)
         assignment = assign(output, taught)
         chosen, taught = assignment.select(output), taught[assignment.target]
         student, boxes_px = model.epistemic(chosen), chosen.boxes_px()
@@ -60,7 +61,7 @@ class Distill(Recipe):
             "distilled_box": cross_entropy(student.cholesky, residual_grid, covariance_grid) / 4,
             "distilled_class": F.binary_cross_entropy(*shares, reduction="none"),
         }
-        weights = assignment.quality * (iou(taught.boxes, boxes_px) >= CORRECT_IOU)
+        weights = assignment.quality * (iou(taught.boxes, boxes_px.detach()) >= CORRECT_IOU)
         total = self.world.mean(weights.sum()).clamp(min=1)
         return {name: (weights * loss).sum() / total for name, loss in losses.items()}
 

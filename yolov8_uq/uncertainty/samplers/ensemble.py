@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from torch import Tensor, nn
 
@@ -35,9 +34,8 @@ class Ensemble(Sampler):
             )
 
     def forward(self, images: Tensor, min_score: float, seeds: Sequence[int]) -> Samples:
-        parts, first = [], 0
-        for index, member in enumerate(self.members):
-            part = member(images, min_score, [derive_seed(seed, index) for seed in seeds])
-            parts.append(replace(part, sample=part.sample + first, count=self.count))
-            first += part.count
-        return Samples.cat(parts)
+        parts = [
+            member(images, min_score, [derive_seed(seed, index) for seed in seeds])
+            for index, member in enumerate(self.members)
+        ]
+        return Samples.join(parts)

@@ -1,7 +1,7 @@
 """Test-time augmentation: mirrored and rescaled views, for any checkpoint and with no training."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 
 import torch.nn.functional as F
@@ -48,9 +48,8 @@ class TTA(Sampler):
             view, gain = _rescale(images.flip(-1) if mirrored else images, scale)
             part = self.inner(view, min_score, [derive_seed(seed, index) for seed in seeds])
             part = part.moved(1 / part.boxes.new_tensor(gain * 2), part.boxes.new_zeros(()))
-            part = part.mirrored(images.shape[-1]) if mirrored else part
-            parts.append(replace(part, sample=part.sample + index * part.count, count=self.count))
-        return Samples.cat(parts)
+            parts.append(part.mirrored(images.shape[-1]) if mirrored else part)
+        return Samples.join(parts)
 
 
 def _rescale(images: Tensor, scale: float) -> tuple[Tensor, tuple[float, float]]:

@@ -1,7 +1,6 @@
 """Sampling a model that holds draws from a distribution over its weights."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from torch import Tensor, nn
 
@@ -43,8 +42,7 @@ class WeightDraws(Sampler):
 
     def forward(self, images: Tensor, min_score: float, seeds: Sequence[int]) -> Samples:
         shared, parts = self.shared(images), []
-        for index, (member, own) in enumerate(zip(self.members, self.own, strict=True)):
+        for member, own in zip(self.members, self.own, strict=True):
             assert isinstance(member, Detector)
-            part = read_out(member, own(*shared), min_score)
-            parts.append(replace(part, sample=part.sample + index, count=self.count))
-        return Samples.cat(parts)
+            parts.append(read_out(member, own(*shared), min_score))
+        return Samples.join(parts)
