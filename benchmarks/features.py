@@ -90,7 +90,7 @@ def _samples(scene: Scene, rows: torch.Tensor, labels: torch.Tensor) -> Samples:
         class_probs=others.scatter_(1, labels[:, None], scores[:, None]),
         aleatoric_cov=torch.diag_embed(variance),
         epistemic_cov=torch.zeros(len(boxes), 4, 4),
-        epistemic_class=torch.zeros_like(scores),
+        epistemic_share=torch.zeros_like(scores),
         dfl_variance=2 * variance,
         anchor_spread=variance.sqrt(),
         anchor_score=0.8 * scores,

@@ -57,7 +57,8 @@ def test_commands_and_configs_parse_and_links_lead_somewhere(page, monkeypatch, 
         (file := tmp_path / "study.yaml").write_text(text)
         assert parse(StudyConfig, "", ["--config", str(file), "--data", "d", "--out", "o"]).methods
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (target := page.parent / file if file else page).exists()
+        target = page.parent / file if file else page
+        assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

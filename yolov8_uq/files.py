@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
+from yolov8_uq.errors import require
+
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
@@ -21,7 +23,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        error.filename = error.filename or str(path)  # A full disk names no file by itself.
+        if error.errno and not error.filename:  # A full disk names no file by itself.
+            error.filename = str(path)
         raise
     finally:
         partial.unlink(missing_ok=True)
@@ -36,6 +39,10 @@ def atomic_text(path: Path) -> Iterator[TextIO]:
             yield text
         finally:
             text.detach()
+
+
+def check_folder(path: Path) -> None:
+    require(path.is_dir() or not path.exists(), f"{path}: is a file, but out must name a folder")
 
 
 def write_text(path: Path, text: str) -> None:

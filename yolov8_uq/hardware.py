@@ -1,12 +1,14 @@
 """Where the work runs: the device, its precision, and the other processes under torchrun."""
 
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -105,15 +107,17 @@ class World:
 
 
 @contextmanager
-def join_world(device_name: str = "auto") -> Iterator[World]:
-    """Join the processes that torchrun started, if it did."""
+def join_world(device_name: str = "auto", patience: timedelta | None = None) -> Iterator[World]:
+    """Join the processes that torchrun started, if it did. They wait `patience` for each other."""
     device = resolve_device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield World(device)
         return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=patience)
     # No `finally`: a failing rank must exit at once, so that torchrun stops the others.
     yield World(device, dist.get_rank(), dist.get_world_size())
+    # DDP holds the group in a cycle. Left alive, its threads can abort the interpreter's exit.
+    gc.collect()
     dist.destroy_process_group()

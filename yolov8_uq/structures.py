@@ -131,7 +131,7 @@ class Samples(Boxes):
     class_probs: Tensor  # [N, C] independent sigmoids; `scores` is the one of `labels`
     aleatoric_cov: Tensor  # [N, 4, 4] px^2
     epistemic_cov: Tensor  # [N, 4, 4] px^2; 0 unless the sample speaks for many, as if distilled
-    epistemic_class: Tensor  # [N] nats; likewise
+    epistemic_share: Tensor  # [N] the part of its class entropy that is epistemic; likewise
     dfl_variance: Tensor  # [N, 4] px^2
     anchor_spread: Tensor  # [N, 4] px, mean distance to the edges of the boxes that NMS put aside
     anchor_score: Tensor  # [N] their mean score; both count the box itself among them

@@ -2,3 +2,4 @@
 # Give --weights, --distill.teacher.weights, --data and --out.
 freeze: detector
 optimizer: {lr: 0.005, warmup_epochs: 1}
+distill: {teacher: {weights: []}}

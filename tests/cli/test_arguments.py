@@ -60,18 +60,40 @@ def test_lists_and_bare_images():
     assert study.conditions()[1:] == [("fog", 1), ("fog", 3), ("snow", 1), ("snow", 3)]
 
 
+@pytest.mark.parametrize("options", ["--tta.flip", "--tta.flip true --tta.scales 0.8 1"])
+def test_images_may_follow_a_switch_or_numbers(options):
+    job = parse(PredictJob, "predict", f"--out o {options} 1.jpg b".split(), bare="images")
+    assert (job.tta.flip, job.images) == (True, ("1.jpg", "b"))
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [('data: "C:\\Users"', "single quotes"), ("nc: 1\nnames: [a]", "after --data")],
+)
+def test_a_config_s_common_faults_have_a_remedy(text, hint, tmp_path, capsys):
+    (file := tmp_path / "config.yaml").write_text(text)
+    assert main(["train", "--config", str(file), "--data", "d", "--out", "o"]) == 2
+    assert hint in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("train --data d --out o --epoch 3", "--epoch"),
         ("train --data d --out o --epochs 0", "epochs must be at least 1"),
         ("train --data d --out o --optimizer.lr fast", "optimizer.lr"),
+        ("train --data d --out o --swag.rank null", "swag.rank is empty"),
+        ('train --data d --out o --optimizer {"name":null}', "optimizer.name"),
         ("train --data d --out o --device gpu", "device must be"),
         ("train --data nowhere --out o", "nowhere: no such data set"),
         ("train --config nowhere.yaml", "nowhere.yaml"),
         ("evaluate --data d --out o --confidence 25", "confidence must lie"),
         ("evaluate --data d --out o --corruptions blur", "unknown corruption"),
         ("predict --weights w.pt --out o", "name some images"),
+        ("predict --out o --weights w.pt photos", "photos follows --weights"),
+        ("predict model=w.pt source=photos", "model is --weights here"),
+        ("train --data d --out o --imgsz 64", "imgsz is --image_size here"),
+        (f"train --data d --out {__file__}", "out must name a folder"),
         ("predict --weights w.pt --out o nowhere/*.jpg", "no images found"),
         ("detect", "no command named 'detect'"),
     ],

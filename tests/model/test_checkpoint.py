@@ -1,5 +1,6 @@
 import os
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,15 +27,11 @@ def test_a_checkpoint_rebuilds_the_model_from_tensors_and_plain_values(tmp_path)
     assert_same_rows(loaded(images), model(images))
 
 
-def test_a_failed_save_leaves_the_previous_checkpoint(tmp_path, model, monkeypatch):
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path, model):
     save_model(model, tmp_path / "m.pt")
-
-    def fill_the_disk(_, file):
-        file.write(b"half")
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(torch, "save", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
+    (tmp_path / ".m.pt.partial").symlink_to("/dev/full")
+    with pytest.raises(OSError, match=r"No space.*m\.pt"):
         save_model(lively_model(seed=1), tmp_path / "m.pt")
     assert load_model(tmp_path / "m.pt").fingerprint() == model.fingerprint()
     assert [file.name for file in tmp_path.iterdir()] == ["m.pt"]

@@ -85,3 +85,39 @@ def test_a_full_disk_or_ctrl_c_leaves_earlier_results(
     assert main([*line, "--confidence", "0.1"]) == status
     assert contents(workspace / "out") == before
     assert "Traceback" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ("train --members 2", "train", "holds an ensemble"),
+        ("train", "train --members 2", "holds one run"),
+        ("evaluate", "evaluate --split train", "holds the scores on split 'val'"),
+        ("evaluate", "calibrate", "exists and is no calibration"),
+        ("evaluate", "evaluate --data data/images", "holds the scores"),
+    ],
+)
+def test_a_folder_is_not_reused_for_something_else(workspace, first, second, message, capsys):
+    def run(line):
+        command, *options = line.split()
+        short = "--epochs 1 --batch_size 2 --val_split null" if command == "train" else ""
+        return main(
+            [command, *f"--data data --weights start.pt --out out {short}".split(), *options]
+        )
+
+    assert run(first) == 0
+    before = contents(workspace / "out")
+    assert run(second) == 2
+    assert message in capsys.readouterr().err
+    assert contents(workspace / "out") == before
+
+
+def test_slips_with_paths_are_understood_or_named(workspace, capsys):
+    assert main(["train", "--data", "data/images", "--out", "out"]) == 2
+    assert f"did you mean {workspace / 'data'}?" in capsys.readouterr().err
+    (workspace / "data/images").rename("Trip [2024]")
+    line = ["predict", "--weights", "start.pt", "--out", "out", "Trip [2024]/*.bmp"]
+    assert main(line) == 0
+    assert pd.read_csv("out/ranking.csv").picture.tolist() == ["a_b$.jpg"]
+    assert main([*line, "--rank_by", "epistemic_box"]) == 2
+    assert "no epistemic uncertainty" in capsys.readouterr().err

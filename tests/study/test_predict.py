@@ -67,7 +67,7 @@ def test_globs_repeats_and_our_own_pictures(members, photos, tmp_path):
     assert (
         predict(members[:1], tmp_path / "out", tmp_path / "**/a.png", "--confidence", 0.999999) == 0
     )
-    assert (tmp_path / "out/ranking.csv").read_text().endswith("one/a.png,0,\n")
+    assert (tmp_path / "out/ranking.csv").read_text().endswith("one/a.png,a.jpg,0,\n")
     assert predict(members[:1], tmp_path / "photos", tmp_path / "photos/pictures") == 2
 
 

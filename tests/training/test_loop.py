@@ -25,17 +25,16 @@ from yolov8_uq.training.optim import OptimizerConfig
 from yolov8_uq.uncertainty.methods import MethodConfig
 
 KILLED_WHILE_SAVING = """
-import os, signal, sys, torch
+import os, pathlib, signal, sys, torch
 from yolov8_uq.cli.main import main
-save, saves = torch.save, []
-def die_half_way_through_the_second(checkpoint, file):
-    saves.append(1)
-    if len(saves) == 2:
-        file.write(b"half a checkpoint")
-        file.flush()
+rename, saves = pathlib.Path.replace, []
+def die_half_way_through_the_second(partial, path):
+    saves.append(path.name)
+    if saves.count("last.pt") == 2:
+        os.truncate(partial, 1000)
         os.killpg(0, signal.SIGKILL)
-    save(checkpoint, file)
-torch.save = die_half_way_through_the_second
+    rename(partial, path)
+pathlib.Path.replace = die_half_way_through_the_second
 torch.set_num_threads(int(sys.argv[2]))
 main(["train", "--config", sys.argv[1], "--workers", "2"])
 """

@@ -30,7 +30,9 @@ from yolov8_uq.uncertainty.measures import bernoulli_entropy
 from yolov8_uq.uncertainty.methods import MethodConfig, build_sampler
 from yolov8_uq.uncertainty.samplers.tta import TTAConfig
 
-RUN = Run(epochs=4, objects=10, precision="float32", world=World(torch.device("cpu")))
+RUN = Run(
+    epochs=4, objects=10, min_side_px=16, precision="float32", world=World(torch.device("cpu"))
+)
 
 
 @pytest.fixture(autouse=True)
@@ -230,10 +232,31 @@ def test_no_tensor_of_a_step_is_made_on_the_default_device(recipes, name):
     assert torch.stack(list(terms.values())).isfinite().all()
 
 
+def test_heads_on_a_learning_detector_are_centred_on_it(recipes):
+    model = load_model(train(replace(recipes["ensemble"], freeze="trunk"))[0])
+    for name, drawn in model.draws.items():
+        torch.testing.assert_close(drawn.mean(0), model.state_dict()[name])
+
+
+@pytest.mark.parametrize("name", ["ensemble", "distill"])
+def test_fitting_the_aleatoric_head_again_keeps_what_a_recipe_left(recipes, name, config, tmp_path):
+    train(recipes[name])
+    again = replace(config, weights=recipes[name].out, freeze="detector", out=tmp_path / "again")
+    before, after = (
+        Predictor(build_sampler(MethodConfig(weights=file)), confidence=0.05)(blotches())[0]
+        for file in (recipes[name].out, *train(again))
+    )
+    assert before.epistemic_cov.any()
+    assert_identical((before.boxes, before.epistemic_cov), (after.boxes, after.epistemic_cov))
+    with pytest.raises(InputError, match="recipe was 'Recipe'"):
+        train(replace(recipes[name], weights=again.weights, out=again.out))
+
+
 def test_mistakes_stop_before_anything_is_written(recipes):
     alone = DistillConfig(MethodConfig(weights=recipes["swag"].weights))
     for name, change, message in [
         ("vi", {"swag": SwagConfig()}, "one recipe"),
+        ("ensemble", {"members": 2}, "detect the same"),
         ("swag", {"epochs": 1}, "two epochs"),
         ("swag", {"freeze": "detector"}, "weights that move"),
         ("distill", {"distill": alone}, "several samples"),

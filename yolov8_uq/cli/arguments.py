@@ -1,6 +1,7 @@
 """Turning a config dataclass into a command line. Every field is an option and a YAML key."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from itertools import takewhile
@@ -8,9 +9,12 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 
-from yolov8_uq.errors import InputError
+from yolov8_uq.cli.hints import with_hints
+from yolov8_uq.errors import InputError, require
 
 C = TypeVar("C")
+
+_VALUE: dict[Any, str] = {bool: r"(?i)(true|false)$", tuple[float, ...]: r"[\d.]+$|\["}
 
 
 def parse(config: type[C], command: str, arguments: Sequence[str], bare: str | None = None) -> C:
@@ -31,12 +35,27 @@ def parse(config: type[C], command: str, arguments: Sequence[str], bare: str | N
     parser.add_class_arguments(config, as_group=False)
     try:
         parsed = parser.parse_args(list(_normalised(arguments, dict(_leaves(config)), bare)))
+        _require_values(config, parsed)
         values = parser.instantiate(parsed)
     except ArgumentError as error:
-        raise InputError(" ".join(str(error).split())) from None
+        raise InputError(with_hints(str(error), list(arguments))) from None
     except UnicodeDecodeError:
         raise InputError("the config file is not UTF-8 text; save it again as UTF-8") from None
     return config(**{name: values[name] for name in config.__dataclass_fields__})  # type: ignore[attr-defined]
+
+
+def _require_values(kind: Any, value: Any, name: str = "") -> None:
+    """The parser lets null, or `lr:` with nothing after it, stand for any type."""
+    kinds = get_args(kind) or (kind,)
+    if value is None:
+        require(type(None) in kinds, f"{name[:-1]} is empty; give it a value, or leave it out")
+    elif get_origin(kind) is dict:
+        for key, entry in value.items():
+            _require_values(kinds[1], entry, f"{name}{key}.")
+    else:
+        for field in (f for section in filter(is_dataclass, kinds) for f in fields(section)):
+            if field.name in value:
+                _require_values(field.type, value[field.name], f"{name}{field.name}.")
 
 
 def _leaves(config: Any, prefix: str = "--") -> Iterator[tuple[str, Any]]:
@@ -61,7 +80,9 @@ def _normalised(arguments: Sequence[str], types: dict[str, Any], bare: str | Non
             continue
         option = "--" + word[2:].replace("-", "_")
         kind = types.get(option)
-        values = list(takewhile(lambda value: not value.startswith("--"), words))
+        # Images may follow a switch or a list of numbers.
+        pattern = _VALUE.get(kind, r"(?!--)") if bare else r"(?!--)"
+        values = list(takewhile(re.compile(pattern).match, words))
         is_list = tuple in map(get_origin, (kind, *get_args(kind)))
         values = values if is_list else values[:1]
         del words[: len(values)]

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 
 from yolov8_uq import __version__
 from yolov8_uq.cli.arguments import parse
@@ -30,7 +31,8 @@ def evaluate(arguments: Sequence[str]) -> None:
     from yolov8_uq.study.evaluate import evaluate
     from yolov8_uq.study.results import overview
 
-    with join_world(config.device) as world:
+    # Methods are scored by one rank each, for which the others may wait hours.
+    with join_world(config.device, patience=timedelta(days=7)) as world:
         results = evaluate(config, world)
     if world.is_main:
         print(f"{overview(results)}\nAll scores, with intervals: {config.out / 'results.csv'}")

@@ -82,7 +82,9 @@ class Dataset:
         x1, y1, x2, y2 = truth.boxes.unbind(1)
         wrong = truth.image[~(truth.boxes.isfinite().all(1) & (x1 <= x2) & (y1 <= y2))]
         if len(wrong):
-            raise InputError(f"{source}: image {ids[wrong[0]]} has a box of negative or no size")
+            raise InputError(
+                f"{source}: image {ids[wrong[0]]} has a box that is inside out, or not finite"
+            )
         return cls(
             source,
             tuple(map(_plain_name, classes)),
@@ -149,7 +151,8 @@ class Dataset:
         require(
             not unknown,
             f"{self.source}: the model has no class named {', '.join(map(repr, unknown[:5]))}; "
-            f"its classes are {', '.join(classes[:8])}{', ...' * (len(classes) > 8)}",
+            f"its classes are {', '.join(classes[:8])}{', ...' * (len(classes) > 8)}. "
+            "Rename the labels, or fine-tune the model on them with its detector not frozen",
         )
         lookup = torch.tensor([index.get(name, -1) for name in self.classes], dtype=torch.long)
         ids = dict(zip(self.classes, self.category_ids, strict=True))

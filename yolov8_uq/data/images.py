@@ -8,7 +8,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from yolov8_uq.errors import InputError, require
 
@@ -65,7 +65,7 @@ def list_images(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _opened(path: str | PathLike[str]) -> Iterator[Image.Image]:
+def _opened(path: str | PathLike[str]) -> Iterator[ImageFile.ImageFile]:
     if Path(path).suffix.lower() in _HEIF_SUFFIXES:
         import pillow_heif
 
@@ -76,6 +76,8 @@ def _opened(path: str | PathLike[str]) -> Iterator[Image.Image]:
             yield image
     except FileNotFoundError:
         raise InputError(f"{path}: no such image file") from None
+    except IsADirectoryError:
+        raise InputError(f"{path}: is a folder; give the image files in it") from None
     except Image.DecompressionBombError:
         raise InputError(f"{path}: {_TOO_LARGE}") from None
     except InputError as error:

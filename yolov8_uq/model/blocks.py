@@ -99,10 +99,10 @@ class C2f(nn.Module):
         self.merge = ConvBlock(outputs + depth * half, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        bypass, x = self.enter(x).chunk(2, dim=1)
-        links = [bypass, x]
+        links = [self.enter(x)]
+        x = links[0].chunk(2, dim=1)[1]
         for bottleneck in self.chain:
-            links.append(bottleneck(links[-1]))
+            links.append(x := bottleneck(x))
         return self.merge(torch.cat(links, dim=1))
 
 

@@ -1,5 +1,6 @@
 """Our checkpoints: tensors and plain values under a format version."""
 
+import io
 import pickle
 import zipfile
 from dataclasses import asdict
@@ -34,8 +35,9 @@ def save_model(
         "draws": model.draws,
         "training": training,
     }
+    torch.save(checkpoint, whole := io.BytesIO())  # Torch would hide a full disk's error.
     with atomic_write(Path(path)) as file:
-        torch.save(checkpoint, file)
+        file.write(whole.getbuffer())
 
 
 def load_model(path: str | PathLike[str]) -> Detector:
@@ -54,14 +56,16 @@ def load_model(path: str | PathLike[str]) -> Detector:
         raise InputError(f"{path}: {error}") from None
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: Path, lazily: bool = False) -> dict[str, Any]:
     """The contents of a checkpoint, with inert stand-ins for any pickled objects."""
-    require(path.is_file(), f"{path}: no such checkpoint file")
+    last = (path if path.is_dir() else path.parent) / "last.pt"
+    hint = f"did you mean {last}?" if last.is_file() else "nothing is downloaded"
+    require(path.is_file(), f"{path}: no such checkpoint file; {hint}")
     require(zipfile.is_zipfile(path), f"{path}: not a PyTorch checkpoint, or cut short")
     try:
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         with torch.serialization.safe_globals(stand_ins(names)):
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=lazily)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError) as error:

@@ -19,7 +19,7 @@ _START = -2.0
 class Distilled(NamedTuple):
     shift_grid: Tensor  # [N, 4] from the detector's box to the sampler's mean
     cholesky: Tensor  # [N, 4, 4] lower triangular L; the precision of the edges is L L^T
-    information_share: Tensor  # [N] the part of the class entropy that is epistemic
+    epistemic_share: Tensor  # [N] the part of the class entropy that is epistemic
 
     def covariance_grid(self) -> Tensor:
         identity = torch.eye(4, device=self.cholesky.device)
@@ -41,5 +41,5 @@ class EpistemicHead(AnchorNetwork):
         return Distilled(
             shift_grid=shift * (prior / 2).exp(),
             cholesky=unit * (-log_variance / 2).exp()[:, :, None],
-            information_share=(share[:, 0] + _START).sigmoid(),
+            epistemic_share=(share[:, 0] + _START).sigmoid(),
         )

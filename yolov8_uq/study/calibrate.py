@@ -11,7 +11,7 @@ from yolov8_uq.data.chunks import Chunks
 from yolov8_uq.data.corruptions import CLEAN
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.data.loader import default_workers, in_workers
-from yolov8_uq.errors import require
+from yolov8_uq.errors import InputError, require
 from yolov8_uq.metrics.judgement import Judgement
 from yolov8_uq.structures import Detections
 from yolov8_uq.uncertainty.calibration import Calibration, fit_calibration
@@ -41,7 +41,12 @@ class CalibrateConfig(PredictorJob):
 
 def calibrate(config: CalibrateConfig) -> Calibration:
     if config.out.exists():
-        Calibration.load(config.out)  # Only an earlier calibration may be replaced.
+        try:
+            Calibration.load(config.out)
+        except InputError:
+            raise InputError(
+                f"{config.out}: exists and is no calibration; name a new file"
+            ) from None
     predictor = config.predictor()
     dataset = load_dataset(config.data, config.split).with_classes(predictor.classes)
     log.info("Fitting on %s", dataset.summary())

@@ -59,7 +59,7 @@ class StudyConfig(PredictorJob):
         """Each method's complete settings, by name. The name is empty where none was given."""
         own = part_of(self, PredictorJob)
         jobs = {
-            name: replace(own, **vars(method) | {"fusion": method.fusion or self.fusion})
+            name: replace(own, **vars(replace(method, fusion=method.fusion or self.fusion)))
             for name, method in self.methods.items()
         }
         return jobs or {self.name or "": own}

@@ -13,6 +13,7 @@ from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.data.formats.coco import read_segmentations
 from yolov8_uq.data.loader import default_workers
 from yolov8_uq.errors import require
+from yolov8_uq.files import check_folder
 from yolov8_uq.hardware import World, resolve_device
 from yolov8_uq.metrics.bootstrap import Bootstrap
 from yolov8_uq.metrics.regions import true_regions
@@ -34,10 +35,7 @@ _DEFAULT_NAMES = {"SinglePass": "single", "MCDropout": "mc_dropout", "WeightDraw
 def evaluate(config: StudyConfig, world: World | None = None) -> pd.DataFrame:
     """Run or resume a study. Returns the rows of `results.csv`."""
     world = world or World(resolve_device(config.device))
-    require(
-        not (config.out / "last.pt").exists(),
-        f"{config.out}: holds a training run; choose another out",
-    )
+    _check_out(config)
     dataset = load_dataset(config.data, config.split)
     log.info("Scoring on %s", dataset.summary())
     chunks, digests = Chunks(dataset), dataset.image_digests()
@@ -74,7 +72,23 @@ def evaluate(config: StudyConfig, world: World | None = None) -> pd.DataFrame:
             pdq_truth="masks" if any(masks) else "boxes",
             aleatoric_source={method.name: method.aleatoric_source for method in methods},
         )
+        if (config.out / "report").exists():
+            log.warning("The report is of the earlier results; run report %s again", config.out)
     return results
+
+
+def _check_out(config: StudyConfig) -> None:
+    """A study may gain methods and conditions, but scores on other images belong elsewhere."""
+    out = config.out
+    check_folder(out)
+    require(not (out / "last.pt").exists(), f"{out}: holds a training run; choose another out")
+    if scored := Study.scored_on(out):
+        data, split = scored
+        same_data = not data.exists() or data.resolve() == config.data.resolve()  # It may move.
+        require(
+            same_data and split == config.split,
+            f"{out}: holds the scores on split {split!r} of {data}; choose another out",
+        )
 
 
 def _prepare(

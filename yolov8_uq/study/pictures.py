@@ -28,6 +28,7 @@ def draw(
     classes: Sequence[str],
     truth: torch.Tensor | None = None,
     close_up: bool = False,
+    epistemic: bool = True,
 ) -> Image.Image:
     """Bands show where each edge may lie, and the bar under a label shows doubt about the class."""
     height, width, _ = pixels.shape
@@ -55,7 +56,7 @@ def draw(
         text = f"{' '.join(classes[int(found.labels[row])].split())} {found.scores[row]:.2f}"
         doubt = float(found.aleatoric_class[row]), float(found.epistemic_class[row])
         _label(pen, font, text, boxes[row], doubt, size[0])
-    return picture if close_up else _with_legend(picture, font)
+    return picture if close_up else _with_legend(picture, font, epistemic)
 
 
 def _margins(covariance: torch.Tensor, zoom: float) -> list[list[float]]:
@@ -105,10 +106,12 @@ def _label(
         x += length
 
 
-def _with_legend(picture: Image.Image, font: ImageFont.FreeTypeFont) -> Image.Image:
+def _with_legend(
+    picture: Image.Image, font: ImageFont.FreeTypeFont, epistemic: bool
+) -> Image.Image:
     entries = [
         ("■ noise in the data", ALEATORIC),
-        ("■ model's doubt", EPISTEMIC),
+        *([("■ model's doubt", EPISTEMIC)] if epistemic else []),
         ("bands: 90% of each edge; bars: class", _INK),
     ]
     gap = font.size

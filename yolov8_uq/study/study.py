@@ -80,6 +80,14 @@ class Study:
             "checkpoints": method.checkpoints,
         }
 
+    @staticmethod
+    def scored_on(folder: Path) -> tuple[Path, str] | None:
+        """The data and the split of the study in `folder`, if it holds one."""
+        if not (file := folder / "study.json").is_file():
+            return None
+        index = json.loads(file.read_bytes())
+        return Path(index["data"]), index["split"]
+
     @classmethod
     def open(cls, folder: Path, data: Path | None = None) -> Self:
         """`data` is where the data set lies now, if it has moved."""

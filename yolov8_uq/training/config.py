@@ -14,9 +14,12 @@ from yolov8_uq.training.losses import AleatoricConfig, LossConfig
 from yolov8_uq.training.optim import OptimizerConfig
 from yolov8_uq.training.recipes import Recipes
 
-# These may differ when a run is resumed. The data and the initial weights are compared by
-# content, so that they may move.
-_INCIDENTAL = ("data", "out", "weights", "device", "workers", "compile", "validate_every")
+# These may differ when a run is resumed. Data, weights and teachers are compared by content, so
+# that they may move.
+_INCIDENTAL = (
+    *("device", "workers", "compile", "validate_every"),
+    *("data", "out", "weights", "distill.teacher"),
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class TrainConfig(Recipes):
     size: Size | None = None
     """The model's size; by default that of weights, or n."""
     weights: Path | None = None
-    """Start from this checkpoint, ours or Ultralytics', instead of from scratch."""
+    """Start from this run or checkpoint, ours or Ultralytics', instead of from scratch."""
     freeze: Literal["nothing", "trunk", "detector"] = "nothing"
     """With weights: train only the head (trunk), or only what is added to it (detector)."""
     epochs: int | None = None
@@ -85,6 +88,7 @@ class TrainConfig(Recipes):
         if self.freeze == "detector":
             learns = self.aleatoric.head != "none" or self.chosen()
             require(learns, "freeze: detector leaves nothing to train")
+            require(self.members == 1, "members of a frozen detector would all detect the same")
             require(not self.aleatoric.coupled, "a frozen detector cannot be aleatoric.coupled")
             require(not self.dropout.given, "a frozen detector cannot learn with dropout")
 
@@ -108,6 +112,6 @@ class TrainConfig(Recipes):
         for name, value in plain(self).items():
             if isinstance(value, dict):
                 flat |= {f"{name}.{inner}": v for inner, v in value.items()}
-            elif name not in _INCIDENTAL:
+            else:
                 flat[name] = value
-        return flat
+        return {name: value for name, value in flat.items() if name not in _INCIDENTAL}

@@ -20,8 +20,14 @@ def initial_model(config: TrainConfig, dataset: Dataset) -> Detector:
         model = Detector(_spec(config, dataset, source))
     if source is not None:
         _take_over(model, source)
-    trunk: list[nn.Module] = [model.backbone, model.neck]
-    for part in {"nothing": [], "trunk": trunk, "detector": [*trunk, model.head]}[config.freeze]:
+    frozen: list[nn.Module | None] = (
+        [] if config.freeze == "nothing" else [model.backbone, model.neck]
+    )
+    if source is not None and config.freeze == "detector":
+        # Draws and the epistemic head describe the detector, so they last as long as it does.
+        frozen += [model.head, model.epistemic]
+        model.draws = {n: t for n, t in source.draws.items() if not n.startswith("aleatoric.")}
+    for part in filter(None, frozen):
         part.eval().requires_grad_(False)
     return model
 
@@ -34,11 +40,10 @@ def _spec(config: TrainConfig, dataset: Dataset, source: Detector | None) -> Mod
         require(config.size in (None, spec.size), f"{config.weights} is of size {spec.size}")
     if config.freeze != "detector":
         spec = replace(spec, classes=dataset.classes, category_ids=dataset.category_ids)
-        spec = replace(spec, image_size=config.image_size or spec.image_size)
+        spec = replace(spec, image_size=config.image_size or spec.image_size, epistemic=False)
     return replace(
         spec,
         aleatoric=None if config.aleatoric.head == "none" else config.aleatoric.head,
-        epistemic=config.distill is not None,
         dropout=config.dropout.over(spec.dropout),
     )
 
@@ -49,8 +54,7 @@ def _take_over(model: Detector, source: Detector) -> None:
     kept = [label for label, name in enumerate(model.spec.classes) if name in source.spec.classes]
     origin = [source.spec.classes.index(model.spec.classes[label]) for label in kept]
     for key, tensor in weights.items():
-        other_head = key.startswith("aleatoric.") and source.spec.aleatoric != model.spec.aleatoric
-        if other_head or key not in old:
+        if key.startswith("aleatoric.") and source.spec.aleatoric != model.spec.aleatoric:
             continue
         per_class = key.startswith("head.classes.") and ".out." in key
         if per_class and model.spec.classes != source.spec.classes:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from itertools import islice, product
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from yolov8_uq.data.formats import find_split, load_dataset
 from yolov8_uq.data.letterbox import network_input
 from yolov8_uq.data.loader import Batch, TrainingBatches, default_workers, in_workers
 from yolov8_uq.errors import InputError, require
+from yolov8_uq.files import check_folder
 from yolov8_uq.hardware import World, resolve_device
 from yolov8_uq.provenance import record_run
 from yolov8_uq.seeding import derive_seed, seeded
@@ -28,6 +28,7 @@ from yolov8_uq.training.recipes.base import Run
 from yolov8_uq.training.run_folder import RunFolder
 from yolov8_uq.training.step import Learner
 from yolov8_uq.training.validation import validate
+from yolov8_uq.uncertainty.methods import checkpoint_of
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +47,17 @@ def train(config: TrainConfig, world: World | None = None) -> list[Path]:
         config.batch_size % shards == 0,
         f"batch_size {config.batch_size} must be a multiple of ranks x accumulate, here {shards}",
     )
+    _check_out(config)
+    config = replace(config, weights=config.weights and checkpoint_of(config.weights))
     training, validation = _load_data(config)
     return [_run(run, training, validation, world) for run in config.runs()]
+
+
+def _check_out(config: TrainConfig) -> None:
+    """Other commands take a folder as one model or as an ensemble, so it must not hold both."""
+    check_folder(config.out)
+    pattern, other = ("member_*", "an ensemble") if config.members == 1 else ("last.pt", "one run")
+    require(not any(config.out.glob(pattern)), f"{config.out}: holds {other}; choose another out")
 
 
 def _load_data(config: TrainConfig) -> tuple[Dataset, Dataset | None]:
@@ -63,7 +73,8 @@ def _load_data(config: TrainConfig) -> tuple[Dataset, Dataset | None]:
     if config.val_split and not one_split and config.freeze != "detector":
         find = find_split if config.val_split == "val" else load_dataset
         validation = find(config.data, config.val_split)
-    log.info("Validating on %s", validation.summary() if validation else "nothing")
+    if config.freeze != "detector":
+        log.info("Validating on %s", validation.summary() if validation else "nothing")
     return training, validation
 
 
@@ -77,7 +88,7 @@ def _run(config: TrainConfig, training: Dataset, validation: Dataset | None, wor
     batches = TrainingBatches(
         training, config.augment, size, config.batch_size, epochs, config.seed, shards
     )
-    run = Run(epochs, training.trainable_boxes(), config.precision, world)
+    run = Run(epochs, training.trainable_boxes(), config.loss.min_side_px, config.precision, world)
     with seeded(derive_seed(config.seed, "recipe")):
         recipe = config.recipe(model, run)
     learner = Learner(model, recipe, config, world, batches.steps_per_epoch)
@@ -112,9 +123,7 @@ def _run(config: TrainConfig, training: Dataset, validation: Dataset | None, wor
             results = _epoch(learner, stream, f"epoch {epoch}/{epochs}")
             recipe.after_epoch(model, epoch)
             if epoch == epochs:
-                images = partial(_first_epoch_images, batches, world)
-                with seeded(derive_seed(config.seed, "draws"), world.device):
-                    learner.average.model.draws = recipe.draws(learner.average.model, model, images)
+                _store_draws(learner, replace(batches, shards=1))
             if validation and (epoch % config.validate_every == 0 or epoch == epochs):
                 results |= validate(learner.average.model, validation, world, workers)
             if world.is_main:
@@ -135,9 +144,15 @@ def _stream(
     return in_workers(batches, product(steps, shards), workers, world.device.type == "cuda")
 
 
-def _first_epoch_images(batches: TrainingBatches, world: World) -> Iterator[Tensor]:
-    for step in range(batches.steps_per_epoch):
-        yield network_input(batches[step, 0].pixels.to(world.device))
+def _store_draws(learner: Learner, batches: TrainingBatches) -> None:
+    averaged, device = learner.average.model, learner.world.device
+
+    def images() -> Iterator[Tensor]:
+        for step in range(batches.steps_per_epoch):
+            yield network_input(batches[step, 0].pixels.to(device))
+
+    with seeded(derive_seed(batches.seed, "draws"), device):
+        averaged.draws = learner.recipe.draws(averaged, learner.model, images) or averaged.draws
 
 
 def _epoch(learner: Learner, stream: Iterator[Batch], title: str) -> dict[str, float]:

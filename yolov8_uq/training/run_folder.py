@@ -22,7 +22,8 @@ class RunFolder:
 
     def __init__(self, config: TrainConfig, dataset: Dataset, recipe: Recipe) -> None:
         weights = config.weights and file_digest(config.weights)
-        inputs = {"data": dataset.fingerprint(), "weights": weights, "recipe": recipe.identity}
+        recipe_name = f"{type(recipe).__name__} {recipe.identity}".strip()
+        inputs = {"data": dataset.fingerprint(), "weights": weights, "recipe": recipe_name}
         self.identity = config.decisive() | inputs
         self.config = config
         self.checkpoint = config.out / "last.pt"

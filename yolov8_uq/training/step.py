@@ -81,21 +81,26 @@ class Learner:
         self.optimizer = build_optimizer(objective, config.optimizer)
         self.dtype = objective.dtype
         self.scaler = torch.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
-        self.objective = objective if world.size == 1 else DistributedDataParallel(objective)
+        self.objective: nn.Module = objective
+        if world.size > 1:  # No step reads a buffer, and only the main rank's are saved.
+            self.objective = DistributedDataParallel(objective, broadcast_buffers=False)
         self.steps_taken = 0
 
         # Clipping the other heads on their own keeps them from changing the detector's steps.
         heads = [self.model.epistemic, None if config.aleatoric.coupled else self.model.aleatoric]
-        groups = [list(head.parameters()) for head in heads if head]
+        learning = [p for p in objective.parameters() if p.requires_grad]
+        groups = [[p for p in head.parameters() if p.requires_grad] for head in heads if head]
         apart = {parameter for group in groups for parameter in group}
-        rest = [p for p in objective.parameters() if p.requires_grad and p not in apart]
-        self.clipped_together = [group for group in (rest, *groups) if group]
+        groups.append([parameter for parameter in learning if parameter not in apart])
+        self.clipped_together = list(filter(None, groups))
 
     def step(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
         """Learn from this rank's part of a batch. Returns the terms, still on the device."""
         config, device = self.config, self.world.device
         epoch = self.steps_taken / self.steps_per_epoch
         apply_schedule(self.optimizer, config.optimizer, epoch, config.total_epochs)
+        for rates in self.optimizer.param_groups:
+            rates["lr"] *= self.recipe.rate_share(epoch)
         weights = {"box": config.loss.box, "classes": config.loss.classes, "dfl": config.loss.dfl}
         weights |= {"aleatoric": config.aleatoric.weight_at(epoch), "unmatched": 0}
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from yolov8_uq.structures import Samples
 from yolov8_uq.uncertainty.nms import Votes
 
-# Samples reach down to half the confidence threshold, so a reported box has all of these voters,
-# and is the same at every threshold.
+# Samples reach down to half the confidence threshold, so a box above the threshold has all of
+# these voters, whatever the threshold is.
 _LEAST_SCORE_SHARE = 0.5
 _LEAST_VARIANCE_PX = 1e-6
 

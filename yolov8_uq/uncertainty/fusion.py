@@ -61,7 +61,7 @@ def fuse(
     aleatoric_cov = clusters.mean(samples.aleatoric_cov)
     epistemic_cov = clusters.covariance(samples.boxes) + clusters.mean(samples.epistemic_cov)
     expected, between = clusters.class_uncertainty(samples.class_probs, config.entropy)
-    within = clusters.mean(samples.epistemic_class).minimum(expected)
+    within = clusters.mean(samples.epistemic_share) * expected
     found = Detections(
         image=samples.image[clusters.leaders],
         boxes=clusters.mean(samples.boxes),

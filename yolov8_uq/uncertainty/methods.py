@@ -9,9 +9,8 @@ from yolov8_uq.model.dropout import DropoutSettings
 from yolov8_uq.settings import part_of, several
 from yolov8_uq.uncertainty.predictor import PredictConfig, Predictor
 from yolov8_uq.uncertainty.samplers import Ensemble, MCDropout, Sampler, SinglePass, WeightDraws
+from yolov8_uq.uncertainty.samplers.mc_dropout import DEFAULT_SAMPLES
 from yolov8_uq.uncertainty.samplers.tta import TTA, TTAConfig
-
-DEFAULT_SAMPLES = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +28,10 @@ class MethodConfig:
 
     def checkpoints(self) -> list[Path]:
         require(self.weights, "weights is needed: name a checkpoint, or several for an ensemble")
-        files = []
+        files: list[Path] = []
         for path in several(self.weights):
             members = sorted(path.glob("member_*"), key=lambda run: (len(run.name), run.name))
-            files += [_finished(run) for run in members or [path]] if path.is_dir() else [path]
+            files += map(checkpoint_of, members or [path])
         return files
 
 
@@ -66,10 +65,12 @@ def build_sampler(method: MethodConfig) -> Sampler:
     return sampler
 
 
-def _finished(run: Path) -> Path:
-    """A run's checkpoint, unless a half-trained model would slip into a result unnoticed."""
+def checkpoint_of(run: Path) -> Path:
+    """A file itself, or a run's checkpoint unless a half-trained model would slip in unnoticed."""
+    if not run.is_dir():
+        return run
     file = run / "last.pt"
-    if training := read_checkpoint(file).get("training"):
+    if training := read_checkpoint(file, lazily=True).get("training"):
         done, planned = len(training["history"]), training["identity"]["epochs"]
         require(
             done == planned,
@@ -84,7 +85,10 @@ def _member(file: Path, method: MethodConfig) -> Sampler:
         model.aleatoric or method.aleatoric_fallback,
         f"{file}: has no aleatoric head; fit one with `train --weights {file} --freeze detector`",
     )
-    if model.draws and not method.dropout.given:
+    if model.draws and method.dropout.p != 0:
+        require(
+            not method.dropout.given, f"{file}: is sampled by its drawn weights, not by dropout"
+        )
         return WeightDraws(model, method.samples)
     if dropout := method.dropout.over(model.spec.dropout):
         samples = DEFAULT_SAMPLES if method.samples is None else method.samples

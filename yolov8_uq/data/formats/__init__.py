@@ -26,8 +26,11 @@ def find_split(path: str | PathLike[str], split: str) -> Dataset | None:
             dataset: Dataset = format.read(path, name)
             dataset.check_files()
             return dataset
+    near = [*path.resolve().parents[:2], *sorted(path.glob("*/"))[:100]]
+    roots = [root for root in near if any(format.find_splits(root) for format in (coco, yolo))]
     raise InputError(
         f"{path}: not a data.yaml, a COCO JSON file, or the root of a COCO, YOLO or VOC data set"
+        + (f"; did you mean {roots[0]}?" if roots else "")
     )
 
 

@@ -1,6 +1,7 @@
 """The `predict` command's work. Images stream through; only their names are kept."""
 
 import glob
+import logging
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -11,12 +12,14 @@ from tqdm import tqdm
 
 from yolov8_uq.data.images import IMAGE_SUFFIXES, Pixels, list_images, read_image
 from yolov8_uq.errors import InputError, require
-from yolov8_uq.files import atomic_text, atomic_write
+from yolov8_uq.files import atomic_text, atomic_write, check_folder
 from yolov8_uq.settings import several
 from yolov8_uq.study.pictures import draw
 from yolov8_uq.study.predict.ranking import ImageRanking, Measure
 from yolov8_uq.study.predict.writers import WRITERS, Result
 from yolov8_uq.uncertainty.methods import PredictorJob
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,17 +39,32 @@ class PredictJob(PredictorJob):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.images, "name some images, after --out DIR: files, folders or globs")
+        last = several(self.weights)[1:][-1:]
+        require(
+            self.images,
+            "name some images, after --images: files, folders or globs"
+            + "".join(
+                f"; {path} follows --weights and was taken for a checkpoint" for path in last
+            ),
+        )
         require(set(several(self.formats)) <= WRITERS.keys(), f"formats must be of {list(WRITERS)}")
 
 
 def predict(job: PredictJob) -> tuple[int, int]:
     """Returns the numbers of images and detections. Unreadable images are reported at the end."""
+    check_folder(job.out)
     gallery = job.out / "pictures"
     files = find_images(several(job.images), skip=gallery)
     predictor = job.predictor()
-    sampled = predictor.sampler.count > 1 or predictor.sampler.spec.epistemic
-    ranking = ImageRanking(job.rank_by or ("epistemic_class" if sampled else "aleatoric_class"))
+    epistemic = predictor.sampler.count > 1 or predictor.sampler.spec.epistemic
+    measure = job.rank_by or ("epistemic_class" if epistemic else "aleatoric_class")
+    if not epistemic:
+        missing = "one plain pass has no epistemic uncertainty; add --tta.flip, or more weights"
+        require(not measure.startswith("epistemic"), f"rank_by: {missing}")
+        log.info("Note: %s", missing)
+    if "dfl" in predictor.sampler.aleatoric_source:
+        log.info("Note: with no aleatoric head, the box bins' own variance stands in for it")
+    ranking = ImageRanking(measure)
     waiting: deque[tuple[Path, Pixels]] = deque()
     failures: list[InputError] = []
 
@@ -57,6 +75,7 @@ def predict(job: PredictJob) -> tuple[int, int]:
                 yield waiting[-1][1]
             except InputError as error:
                 failures.append(error)
+                log.warning("Skipping %s", error)
 
     names, detections = _picture_names(files), 0
     with ExitStack() as stack:
@@ -70,20 +89,23 @@ def predict(job: PredictJob) -> tuple[int, int]:
             result = Result(number, str(file), (pixels.shape[1], pixels.shape[0]), found)
             for writer in writers:
                 writer.add(result)
-            ranking.add(result)
+            ranking.add(result, names[file] if job.pictures else "")
             if job.pictures:
                 with atomic_write(gallery / names[file]) as picture:
-                    draw(pixels, found, predictor.classes).save(picture, "JPEG", quality=90)
+                    drawn = draw(pixels, found, predictor.classes, epistemic=epistemic)
+                    drawn.save(picture, "JPEG", quality=90)
             detections += len(found)
         if len(failures) == len(files):
             raise failures[0]
         for writer in writers:
             writer.finish()
         ranking.write(stack.enter_context(atomic_text(job.out / "ranking.csv")))
+    if stale := {file.name for file in gallery.glob("*.jpg")} - set(names.values()):
+        log.warning("%s also holds %d pictures from earlier runs", gallery, len(stale))
     if failures:
         raise InputError(
-            f"{failures[0]}. Left out {len(failures)} of {len(files)} images; "
-            f"the rest are in {job.out}"
+            f"left out {len(failures)} of {len(files)} images; the rest are in {job.out}. "
+            f"The first: {failures[0]}"
         )
     return len(files), detections
 
@@ -97,7 +119,10 @@ def find_images(patterns: tuple[str, ...], skip: Path) -> list[Path]:
         if path.exists():
             files = list_images(path) if path.is_dir() else [path]
         else:
-            matches = map(Path, sorted(glob.glob(pattern, recursive=True)))  # noqa: PTH207
+            # Brackets are a range of characters, or else simply part of a name.
+            readings = (pattern, pattern.replace("[", "[[]"))
+            names = {n for p in readings for n in glob.glob(p, recursive=True)}  # noqa: PTH207
+            matches = map(Path, sorted(names))
             files = [match for match in matches if match.suffix.lower() in IMAGE_SUFFIXES]
         require(files, f"{pattern}: no images found")
         outside = {

@@ -16,21 +16,20 @@ class ImageRanking:
 
     def __init__(self, measure: Measure) -> None:
         self.measure = measure
-        self.rows: list[tuple[float, str, int]] = []
+        self.rows: list[tuple[float, str, str, int]] = []
 
-    def add(self, result: Result) -> None:
+    def add(self, result: Result, picture: str) -> None:
         found = result.found
         values = getattr(found, self.measure)
         if self.measure.endswith("_box"):
             covariance = getattr(found, self.measure.replace("_box", "_cov"))
             values = relative_variance(variances(covariance), found.boxes)
-        self.rows.append(
-            (float(values.max()) if len(found) else -math.inf, result.file, len(found))
-        )
+        worst = float(values.max()) if len(found) else -math.inf
+        self.rows.append((worst, result.file, picture, len(found)))
 
     def write(self, file: TextIO) -> None:
         """Most uncertain first; images without detections come last, with no value."""
         table = csv.writer(file, lineterminator="\n")
-        table.writerow(["file", "detections", self.measure])
-        for value, name, count in sorted(self.rows, key=lambda row: -row[0]):
-            table.writerow([csv_text(name), count, f"{value:.6g}" if count else ""])
+        table.writerow(["file", "picture", "detections", self.measure])
+        for value, *names, count in sorted(self.rows, key=lambda row: -row[0]):
+            table.writerow([*map(csv_text, names), count, f"{value:.6g}" if count else ""])

@@ -19,12 +19,13 @@ class Run(NamedTuple):
     epochs: int
     objects: int
     """The labelled boxes in the training set."""
+    min_side_px: float
     precision: Precision
     world: World
 
 
 class Recipe(nn.Module):
-    """Its parameters are trained with the model's, and its state dict is kept for resuming."""
+    """Its parameters are trained with the model's. Only its state dict survives a resumption."""
 
     identity = ""
     """Names whatever the result depends on besides the settings."""
@@ -38,6 +39,10 @@ class Recipe(nn.Module):
     ) -> dict[str, Tensor]:
         """Further terms of the loss, already weighted. `epoch` counts fractions, from 0."""
         return {}
+
+    def rate_share(self, epoch: float) -> float:
+        """A factor on the scheduled learning rate."""
+        return 1.0
 
     def after_epoch(self, model: Detector, epoch: int) -> None:
         """Look at the live weights. `epoch` counts from 1."""

@@ -5,7 +5,7 @@ A detector that is not frozen is also drawn towards the teacher's boxes.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from yolov8_uq.boxes import iou
 from yolov8_uq.errors import require
 from yolov8_uq.metrics.matching import CORRECT_IOU
 from yolov8_uq.model.detector import Detector
+from yolov8_uq.model.epistemic import EpistemicHead
 from yolov8_uq.structures import Detections, HeadOutput
 from yolov8_uq.training.assigner import assign
 from yolov8_uq.training.recipes.base import Recipe, Run
@@ -35,13 +36,15 @@ class DistillConfig:
         teacher = build_sampler(self.teacher)
         require(teacher.count > 1, "distill.teacher needs several samples: members, dropout or tta")
         require(teacher.spec.classes == model.spec.classes, "distill.teacher has other classes")
+        model.epistemic = EpistemicHead(model.head.box_width)
+        model.spec = replace(model.spec, epistemic=True)
         return Distill(Predictor(teacher, device=run.world.device, precision=run.precision), run)
 
 
 class Distill(Recipe):
     def __init__(self, teacher: Predictor, run: Run) -> None:
         super().__init__()
-        self.teacher, self.world = teacher, run.world
+        self.teacher, self.run = teacher, run
         self.identity = teacher.sampler.identity
 
     def penalties(
@@ -49,20 +52,20 @@ class Distill(Recipe):
     ) -> dict[str, Tensor]:
         assert model.epistemic is not None
         output, taught = outputs[0], self._teach(images)
-        assignment = assign(output, taught)
+        assignment = assign(output, taught, self.run.min_side_px)
         chosen, taught = assignment.select(output), taught[assignment.target]
         student, boxes_px = model.epistemic(chosen), chosen.boxes_px()
 
         residual_grid = (taught.boxes - boxes_px) / chosen.strides - student.shift_grid
         covariance_grid = taught.epistemic_cov / chosen.strides[..., None].square()
         entropy = (taught.aleatoric_class + taught.epistemic_class).clamp(min=1e-9)
-        shares = student.information_share, taught.epistemic_class / entropy
+        shares = student.epistemic_share, taught.epistemic_class / entropy
         losses = {
             "distilled_box": cross_entropy(student.cholesky, residual_grid, covariance_grid) / 4,
             "distilled_class": F.binary_cross_entropy(*shares, reduction="none"),
         }
         weights = assignment.quality * (iou(taught.boxes, boxes_px.detach()) >= CORRECT_IOU)
-        total = self.world.mean(weights.sum()).clamp(min=1)
+        total = self.run.world.mean(weights.sum()).clamp(min=1)
         return {name: (weights * loss).sum() / total for name, loss in losses.items()}
 
     @torch.no_grad()

@@ -10,21 +10,26 @@ from yolov8_uq.errors import require
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.structures import HeadOutput
 from yolov8_uq.training.recipes.base import Draws, Images, Recipe, Run
-from yolov8_uq.training.recipes.last_layers import count_weights, draws_with, outputs_with
+from yolov8_uq.training.recipes.last_layers import (
+    are_learning,
+    count_weights,
+    draws_with,
+    outputs_with,
+)
 
 
 @dataclass(frozen=True)
 class LastLayerEnsembleConfig:
     heads: int = 5
     """Sets of last layers."""
-    spread: float = 0.03
+    start_sigma: float = 0.03
     """The standard deviation of the noise by which their weights differ at the start."""
     repulsion: float = 0.0
     """The weight of the term that pushes their outputs apart."""
 
     def __post_init__(self) -> None:
         require(self.heads >= 2, "last_layer_ensemble.heads must be at least 2")
-        require(0 < self.spread < math.inf, "last_layer_ensemble.spread must be above 0")
+        require(0 < self.start_sigma < math.inf, "last_layer_ensemble.start_sigma must be above 0")
         require(0 <= self.repulsion < math.inf, "last_layer_ensemble.repulsion must be 0 or more")
 
     def build(self, model: Detector, run: Run) -> Recipe:
@@ -35,10 +40,13 @@ class LastLayerEnsemble(Recipe):
     def __init__(self, config: LastLayerEnsembleConfig, model: Detector) -> None:
         super().__init__()
         self.config = config
-        self.offsets = nn.Parameter(config.spread * torch.randn(config.heads, count_weights(model)))
+        self.offsets = nn.Parameter(
+            config.start_sigma * torch.randn(config.heads, count_weights(model))
+        )
+        self.centred = are_learning(model)
 
     def predict(self, model: Detector, images: Tensor) -> list[HeadOutput]:
-        return outputs_with(model, images, self.offsets)
+        return outputs_with(model, images, self._offsets())
 
     def penalties(
         self, model: Detector, images: Tensor, outputs: list[HeadOutput], epoch: float
@@ -48,7 +56,10 @@ class LastLayerEnsemble(Recipe):
         return {"repulsion": self.config.repulsion * log_density(_functions(outputs)).mean()}
 
     def draws(self, averaged: Detector, live: Detector, images: Images) -> Draws:
-        return draws_with(averaged, self.offsets)
+        return draws_with(averaged, self._offsets())
+
+    def _offsets(self) -> Tensor:
+        return self.offsets - self.offsets.mean(0) if self.centred else self.offsets
 
 
 def log_density(particles: Tensor) -> Tensor:

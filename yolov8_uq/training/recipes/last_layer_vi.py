@@ -14,7 +14,12 @@ from yolov8_uq.errors import require
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.structures import HeadOutput
 from yolov8_uq.training.recipes.base import Draws, Images, Recipe, Run
-from yolov8_uq.training.recipes.last_layers import count_weights, draws_with, outputs_with
+from yolov8_uq.training.recipes.last_layers import (
+    are_learning,
+    count_weights,
+    draws_with,
+    outputs_with,
+)
 
 _START_SHARE = 0.3  # of the prior's standard deviation
 # Adam moves a parameter by about its rate at each step: right for a weight, but far too slow for a
@@ -47,11 +52,11 @@ class MeanField(nn.Module):
         super().__init__()
         self.prior_sigma = prior_sigma
         self.mean = nn.Parameter(torch.zeros(size))
-        self.spread = nn.Parameter(torch.full((size,), math.log(_START_SHARE) / _LOG_GAIN))
+        self.log_share = nn.Parameter(torch.full((size,), math.log(_START_SHARE) / _LOG_GAIN))
 
     @property
     def sigma(self) -> Tensor:
-        return self.prior_sigma * (_LOG_GAIN * self.spread).exp()
+        return self.prior_sigma * (_LOG_GAIN * self.log_share).exp()
 
     def sample(self, count: int) -> Tensor:
         """[count, size], reparameterised so that gradients reach the mean and the spread."""
@@ -59,7 +64,7 @@ class MeanField(nn.Module):
 
     def kl_divergence(self) -> Tensor:
         second_moment = (self.sigma.square() + self.mean.square()) / self.prior_sigma**2
-        return ((second_moment - 1) / 2 - _LOG_GAIN * self.spread).sum()
+        return ((second_moment - 1) / 2 - _LOG_GAIN * self.log_share).sum()
 
 
 class LastLayerVI(Recipe):
@@ -67,6 +72,7 @@ class LastLayerVI(Recipe):
         super().__init__()
         self.config, self.run = config, run
         self.offset = MeanField(count_weights(model), config.prior_sigma)
+        self.offset.mean.requires_grad_(not are_learning(model))
 
     def predict(self, model: Detector, images: Tensor) -> list[HeadOutput]:
         return outputs_with(model, images, self.offset.sample(1))

@@ -12,6 +12,11 @@ def count_weights(model: Detector) -> int:
     return sum(tensor.numel() for tensor in model.head.last_layers().values())
 
 
+def are_learning(model: Detector) -> bool:
+    """If the model's own last layers learn, they are the mean, and offsets only the spread."""
+    return all(tensor.requires_grad for tensor in model.head.last_layers().values())
+
+
 def outputs_with(model: Detector, images: Tensor, offsets: Tensor) -> list[HeadOutput]:
     """One output for each row of `offsets` [M, P] added to the last layers, from one pass."""
     hidden = model.head.hidden(model.features(images))

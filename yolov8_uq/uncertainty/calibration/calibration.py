@@ -42,7 +42,10 @@ class Calibration:
 
     def check(self, predictor: dict[str, Any], confidence: float) -> None:
         changes = differences(self.predictor, predictor)
-        require(not changes, f"the calibration is for another predictor ({changes}); fit a new one")
+        require(
+            not changes,
+            f"the calibration is for another predictor ({changes}); restore that, or fit a new one",
+        )
         require(
             confidence >= self.confidence,
             f"the calibration has seen no box below confidence {self.confidence}; "
@@ -149,10 +152,13 @@ def fit_calibration(
 
 
 def _require_enough(correct: int, wrong: int, held_out: int, level: float, images: int) -> None:
+    require(
+        correct, f"no correct detections in {images} images; train more, or lower the confidence"
+    )
     least_held_out = max(math.ceil(level / (1 - level) - 1e-9), LEAST_CORRECT // 4)
     least_correct = max(LEAST_CORRECT, 2 * least_held_out)
     shortfall = max(
-        least_correct / max(correct, 1),
+        least_correct / correct,
         LEAST_WRONG / max(wrong, 1),
         least_held_out / max(held_out, 1),
         LEAST_CORRECT // 4 / max(correct - held_out, 1),

@@ -13,7 +13,6 @@ from yolov8_uq.model.detector import Detector
 from yolov8_uq.model.head import Dense
 from yolov8_uq.model.spec import ModelSpec
 from yolov8_uq.structures import Samples
-from yolov8_uq.uncertainty.measures import bernoulli_entropy
 
 
 class Sampler(nn.Module, ABC):
@@ -79,7 +78,7 @@ def read_out(model: Detector, dense: Sequence[Dense], min_score: float) -> Sampl
         class_probs=class_probs,
         aleatoric_cov=model.aleatoric_cov_px(output),
         epistemic_cov=scores.new_zeros(len(scores), 4, 4),
-        epistemic_class=torch.zeros_like(scores),
+        epistemic_share=torch.zeros_like(scores),
         dfl_variance=output.dfl_variance_grid() * output.strides.square(),
         anchor_spread=scores.new_zeros(len(scores), 4),
         anchor_score=scores,
@@ -92,5 +91,5 @@ def read_out(model: Detector, dense: Sequence[Dense], min_score: float) -> Sampl
         samples,
         boxes=samples.boxes + distilled.shift_grid * output.strides,
         epistemic_cov=distilled.covariance_grid() * output.strides[..., None].square(),
-        epistemic_class=distilled.information_share * bernoulli_entropy(class_probs),
+        epistemic_share=distilled.epistemic_share,
     )

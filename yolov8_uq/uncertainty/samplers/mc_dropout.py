@@ -17,6 +17,7 @@ from yolov8_uq.uncertainty.samplers.sharing import split_at
 
 log = logging.getLogger(__name__)
 
+DEFAULT_SAMPLES = 20
 # Samples computed at once: few enough for a CPU's cache, enough to occupy a GPU.
 _CHUNK_PIXELS = {"cpu": 10 * 640**2, "cuda": 32 * 640**2}
 
@@ -33,7 +34,7 @@ class MCDropout(Sampler):
         model: Detector,
         site: str | tuple[str, ...] | None = None,
         p: float | None = None,
-        samples: int = 20,
+        samples: int = DEFAULT_SAMPLES,
         kind: str | None = None,
     ) -> None:
         require(samples >= 1, f"samples must be at least 1, not {samples}")
