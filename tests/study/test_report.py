@@ -6,9 +6,10 @@ import pandas as pd
 import pytest
 import torch
 
-from yolov8_uq import InputError
+from yolov8_uq import FusionConfig, InputError
 from yolov8_uq.data.corruptions import CLEAN, Condition
 from yolov8_uq.study import results
+from yolov8_uq.study.config import StudyMethod
 from yolov8_uq.study.evaluate import evaluate
 from yolov8_uq.study.report import ReportConfig, verdict, write_report
 from yolov8_uq.study.text import csv_text, from_csv_text
@@ -37,6 +38,18 @@ def test_the_page_is_self_contained_and_names_stay_text(config):
 def test_a_study_that_found_nothing_still_has_a_report(config, members):
     evaluate(replace(config, methods={}, weights=members[0], corruptions=(), confidence=0.999999))
     assert "single (0.000)" in write_report(ReportConfig(config.out)).read_text()
+
+
+def test_a_method_with_its_own_fusion_rule(config, members):
+    config = replace(config, nms_iou=0.2)  # The untrained anchors overlap little.
+    own = StudyMethod(weights=members[0], fusion=FusionConfig("bayesod"))
+    results = evaluate(replace(config, methods={"own": own}, resamples=0))
+    plain = replace(config, methods={}, weights=members[0], out=config.out / "plain", resamples=0)
+    variance = "metric == 'aleatoric_box' and severity == 0"
+    assert results.query(variance).value.item() < evaluate(plain).query(variance).value.item()
+    assert write_report(ReportConfig(config.out)).is_file()
+    # The store holds no suppressed anchors, so other rules cannot be swept from it.
+    assert "fusion" not in set(pd.read_csv(config.out / "report/sweeps.csv").knob)
 
 
 def test_the_answer_names_the_best_and_those_within_noise():

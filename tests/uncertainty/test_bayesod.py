@@ -40,6 +40,12 @@ def test_correlated_anchors_give_what_a_kalman_filter_does():
     np.testing.assert_allclose(kept.aleatoric_cov, [covariance], atol=1e-4)
 
 
+def test_no_anchors_give_no_boxes(model):
+    assert (
+        len(Predictor(model, fusion=FusionConfig("bayesod"), confidence=0.9999)(blotches())[0]) == 0
+    )
+
+
 def test_a_box_is_the_same_at_every_threshold(model, device):
     fusion = FusionConfig("bayesod")
     strict, lenient = (

@@ -83,7 +83,8 @@ class Evidence:
                     *self.swept_corruptions,
                 ):
                     variants += threshold_variants(method, condition)
-                tables.append(sweep(method, condition, variants))
+                if variants:
+                    tables.append(sweep(method, condition, variants))
         return pd.concat(tables, ignore_index=True)
 
 
