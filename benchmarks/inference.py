@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks.inputs import Inputs
+from benchmarks.inputs import Inputs, one_of_each_shape
 from benchmarks.isolation import isolation, run_isolated
 from benchmarks.peer_inference import SAMPLES, P
 from benchmarks.timing import PRECISIONS, Table, command_line, seconds
@@ -90,7 +90,7 @@ class Comparisons:
 
     def _predict(self, sampler: object, precision: str) -> float:
         predictor = Predictor(sampler, device=self.device, precision=precision)
-        predictor(self.files[:1])
+        predictor(one_of_each_shape(self.files))
         return seconds(lambda: predictor(self.files)) / len(self.files)
 
     def _add(self, work: str, peers: dict[str, float], ours: Callable[[str], float]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from benchmarks.isolation import import_ultralytics, run_isolated
 from tests.builders import blotches, enliven, excite
 from yolov8_uq.boxes import to_xywh
 from yolov8_uq.data.formats import load_dataset
-from yolov8_uq.data.letterbox import network_input
+from yolov8_uq.data.letterbox import Letterbox, network_input
 
 _GENERATED = 400
 _CONFIDENT_ANCHORS = 60  # about what the COCO weights have in a photo
@@ -65,6 +66,11 @@ class Inputs:
             centres, sides = rng.uniform(0.2, 0.8, (count, 2)), rng.uniform(0.03, 0.4, (count, 2))
             examples.append((file, np.column_stack([rng.integers(0, 80, count), centres, sides])))
         return tuple(map(str, range(80))), examples
+
+
+def one_of_each_shape(files: Iterable[Path | str]) -> list[Path | str]:
+    """Images to warm up on: either side builds its kernels once for each padded shape."""
+    return list({Letterbox.fit(Image.open(f).size, 640, False).padded: f for f in files}.values())
 
 
 @torch.no_grad()

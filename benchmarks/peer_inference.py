@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from benchmarks.clustering import python_union_find
+from benchmarks.inputs import one_of_each_shape
 from benchmarks.isolation import import_ultralytics
 from benchmarks.timing import seconds
 
@@ -107,7 +108,8 @@ def main(name: str, arguments: str, *files: str) -> float:
         return files_to_map(*json.loads(arguments))
     makers = {maker.__name__: maker for maker in (thesis, cached_trunk, ensemble)}
     work = makers[name](*json.loads(arguments))
-    work(cv2.imread(files[0]))
+    for file in one_of_each_shape(files):
+        work(cv2.imread(file))
     return seconds(lambda: [work(cv2.imread(file)) for file in files])
 
 
