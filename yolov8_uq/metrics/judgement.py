@@ -41,10 +41,8 @@ class Judgement:
         """Judge the detections of the classes that `dataset` labels. It has the model's classes."""
         found = raw
         if calibration:
-            found, raw = (
-                calibration.apply(raw, dataset.sizes, confidence),
-                raw[raw.scores > confidence],
-            )
+            found = calibration.apply(raw, dataset.sizes, confidence)
+            raw = raw[raw.scores > confidence]
         labelled = dataset.labelled_classes()[raw.labels]
         raw, found = raw[labelled], found[labelled]
         matcher = Matcher(raw, dataset.truth)

@@ -47,9 +47,7 @@ class Matcher:
         self.in_crowd = inside.new_full((len(found),), -1)
         self.in_crowd.scatter_reduce_(0, detection[crowd], inside, "amax")
         self.detection, self.target, self.overlap = (
-            detection[~crowd],
-            target[~crowd],
-            overlap[~crowd],
+            x[~crowd] for x in (detection, target, overlap)
         )
 
     def at(self, threshold: float) -> Matches:

@@ -75,10 +75,8 @@ def tally_image(
     pairs = np.array(linear_sum_assignment(quality, maximize=True))
     hits = tuple(pairs[:, quality[tuple(pairs)] > 0])
     count = len(hits[0])
-    sums = (float(values[hits].sum()) for values in (quality, spatial, label_quality))
-    return Tally(
-        next(sums), next(sums), next(sums), count, len(boxes) - count, len(regions) - count
-    )
+    overall, spatial_sum, label = (float(q[hits].sum()) for q in (quality, spatial, label_quality))
+    return Tally(overall, spatial_sum, label, count, len(boxes) - count, len(regions) - count)
 
 
 def _inside(ends: np.ndarray, sigmas: np.ndarray, length: int) -> np.ndarray:

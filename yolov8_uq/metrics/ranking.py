@@ -35,8 +35,7 @@ class Ranking:
         outcomes, sums = self.outcomes[order], []
         for weights in self.bootstrap.row_weights(self.image[order]):
             below = torch.nn.functional.pad(weights.cumsum(1), (1, 0))
-            ranks = below.gather(1, first.expand_as(weights)) + below.gather(
-                1, last.expand_as(weights)
-            )
+            ranks = below.gather(1, first.expand_as(weights))
+            ranks += below.gather(1, last.expand_as(weights))
             sums.append(ranks.mul_(weights) @ outcomes / 2)
         return torch.cat(sums)

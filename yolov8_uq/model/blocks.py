@@ -71,9 +71,8 @@ def _patches(x: Tensor, cells: Cells, kernel: int) -> Tensor:
     outside = (row < 0) | (row >= height) | (column < 0) | (column >= width)
     flat = ((image * height + row) * width + column).masked_fill_(outside, 0)
     patches = x.permute(0, 2, 3, 1).flatten(0, 2).index_select(0, flat.flatten())
-    return patches.index_fill_(0, outside.flatten().nonzero()[:, 0], 0).view(
-        -1, kernel**2 * channels
-    )
+    patches.index_fill_(0, outside.flatten().nonzero()[:, 0], 0)
+    return patches.view(-1, kernel**2 * channels)
 
 
 class Bottleneck(nn.Module):

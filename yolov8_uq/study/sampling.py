@@ -3,7 +3,7 @@
 import json
 import logging
 import shutil
-import time
+import timeit
 from itertools import product
 
 from tqdm import tqdm
@@ -39,12 +39,8 @@ def fill_stores(
         for store, predictor in predictors.items():
             if not store.has(condition, chunk):
                 samples, ranked = predictor.sample_for_map(images)
-                store.write(
-                    condition,
-                    chunk,
-                    chunks.renumber(samples, chunk),
-                    chunks.renumber(ranked, chunk),
-                )
+                samples, ranked = chunks.renumber(samples, chunk), chunks.renumber(ranked, chunk)
+                store.write(condition, chunk, samples, ranked)
 
     units = []
     if world.is_main:
@@ -79,13 +75,9 @@ def seconds_per_image(store: SampleStore) -> float:
 def _record_cost(store: SampleStore, predictor: Predictor, images: list[Pixels]) -> None:
     file = store.folder / "cost.json"
     if not file.exists():
-        predictor(images[:1])  # to warm up
-        start = time.perf_counter()
-        predictor(images)
-        seconds = (time.perf_counter() - start) / len(images)
-        write_text(
-            file, json.dumps({"seconds_per_image": seconds, "device": str(predictor.device)})
-        )
+        best = min(timeit.repeat(lambda: predictor(images), number=1, repeat=3))
+        cost = {"seconds_per_image": best / len(images), "device": str(predictor.device)}
+        write_text(file, json.dumps(cost))
 
 
 def _announce_size(

@@ -50,11 +50,8 @@ def _accuracy(
     method: Method, condition: Condition, bootstrap: Bootstrap, backend: Backend
 ) -> Scores:
     """The values are the COCO evaluator's; only the resamples are computed here."""
-    ranked, truth, classes = (
-        method.store.ranked(condition),
-        method.dataset.truth,
-        len(method.dataset.classes),
-    )
+    ranked = method.store.ranked(condition)
+    truth, classes = method.dataset.truth, len(method.dataset.classes)
     resampled = resampled_map(ranked, truth, classes, bootstrap)
     scores = {}
     for name, value in coco_map(ranked, truth, bootstrap.images, classes, backend).items():

@@ -60,10 +60,8 @@ def links(samples: Samples, group: Tensor, threshold: float) -> tuple[Tensor, ..
             for column in (samples.sample, samples.labels, samples.scores)
         )
         same_label = label_i == label_j
-        keep = ((sample_i != sample_j) & (same_label | (overlap >= OTHER_LABEL_IOU))).nonzero()[
-            :, 0
-        ]
-        first = score_i >= score_j
+        possible = (sample_i != sample_j) & (same_label | (overlap >= OTHER_LABEL_IOU))
+        keep, first = possible.nonzero()[:, 0], score_i >= score_j
         columns = i.where(first, j), j.where(first, i), overlap + same_label
         links.append(tuple(column.index_select(0, keep) for column in columns))
     return join_pairs(links, samples.scores)

@@ -134,9 +134,8 @@ WRITERS: dict[str, type[Writer]] = {"coco": CocoWriter, "rvc1": Rvc1Writer, "csv
 
 
 def _summary(found: Detections) -> dict[str, Tensor]:
-    return {"score": found.scores, "support": found.support} | {
-        m: getattr(found, m) for m in MEASURES
-    }
+    measures = {name: getattr(found, name) for name in MEASURES}
+    return {"score": found.scores, "support": found.support, **measures}
 
 
 def _rows(columns: dict[str, Tensor]) -> list[dict[str, Any]]:

@@ -27,14 +27,9 @@ def violins(evidence: Evidence) -> Iterator[Exhibit]:
     for axes, measure in zip(grid.flat, MEASURES, strict=True):
         for position, (name, judgement) in enumerate(evidence.judgements.items()):
             values, matches = getattr(judgement.found, measure), judgement.matches
-            _half_violin(axes, values[matches.correct], position, "low", styles[name]["color"])
-            _half_violin(
-                axes,
-                values[~matches.correct & ~matches.ignored],
-                position,
-                "high",
-                styles[name]["color"],
-            )
+            wrong, colour = ~matches.correct & ~matches.ignored, styles[name]["color"]
+            _half_violin(axes, values[matches.correct], position, "low", colour)
+            _half_violin(axes, values[wrong], position, "high", colour)
         axes.set(title=label(measure), ylabel="log10", xticks=[], xlim=(-0.6, len(styles) - 0.4))
     caption = (
         "Clean images: correct detections on the left of each violin, wrong ones on the right, "
@@ -102,8 +97,6 @@ def _close_up(judgement: Judgement, row: int) -> np.ndarray:
     left, top, right, bottom = window.long().tolist()
     objects, shift = dataset.objects(image), window[:2].tile(2)
     labels = objects.boxes[(objects.labels == found.labels) & (iou(objects.boxes, window) > 0)]
-    pixels, found = (
-        dataset.image(image)[top:bottom, left:right],
-        replace(found, boxes=found.boxes - shift),
-    )
+    pixels = dataset.image(image)[top:bottom, left:right]
+    found = replace(found, boxes=found.boxes - shift)
     return np.asarray(draw(pixels, found, dataset.classes, labels - shift, close_up=True))

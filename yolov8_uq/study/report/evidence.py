@@ -41,9 +41,8 @@ class Evidence:
     @cached_property
     def clean(self) -> pd.DataFrame:
         """The value, low and high on clean images, by (method, metric)."""
-        return self.results[self.results.corruption == CLEAN.corruption].set_index(
-            ["method", "metric"]
-        )
+        rows = self.results[self.results.corruption == CLEAN.corruption]
+        return rows.set_index(["method", "metric"])
 
     @cached_property
     def judgements(self) -> dict[str, Judgement]:
@@ -75,13 +74,11 @@ class Evidence:
     @cached_property
     def sweeps(self) -> pd.DataFrame:
         tables, swept = [], {method.name for method in self.swept}
+        swept_under = {CLEAN.corruption, *self.swept_corruptions}
         for method in tqdm(self.study.methods, "sweeping", unit="method", disable=None):
             for condition in self.study.conditions:
                 variants = list(fusion_variants(method))
-                if method.name in swept and condition.corruption in (
-                    CLEAN.corruption,
-                    *self.swept_corruptions,
-                ):
+                if method.name in swept and condition.corruption in swept_under:
                     variants += threshold_variants(method, condition)
                 if variants:
                     tables.append(sweep(method, condition, variants))

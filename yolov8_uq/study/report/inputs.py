@@ -25,10 +25,8 @@ _LAYER = "head.boxes.0.first.conv.weight"
 def corruption_examples(evidence: Evidence) -> Iterator[Exhibit]:
     if not evidence.corruptions:
         return
-    dataset, shown = (
-        evidence.study.dataset,
-        [CLEAN, *(Condition(n, 2) for n in evidence.corruptions)],
-    )
+    dataset = evidence.study.dataset
+    shown = [CLEAN, *(Condition(name, 2) for name in evidence.corruptions)]
     columns = min(len(shown), 5)
     figure, grid = panels(-(-len(shown) // columns), columns, height=1.6)
     for axes in grid.flat:

@@ -29,9 +29,8 @@ def reliability(evidence: Evidence) -> Iterator[Exhibit]:
     for name, judgement in evidence.judgements.items():
         matches, scores = judgement.matches, judgement.found.scores
         rows = pd.DataFrame({"score": scores.numpy(), "correct": matches.correct.numpy()})
-        bins = rows.assign(bin=score_bin(scores, 10).numpy())[~matches.ignored.numpy()].groupby(
-            "bin"
-        )
+        rows = rows.assign(bin=score_bin(scores, 10).numpy())
+        bins = rows[~matches.ignored.numpy()].groupby("bin")
         means = bins.mean()[bins.size() >= _LEAST_IN_BIN]
         left.plot(means.score, means.correct, **styles[name])
         errors, spread = judgement.errors_px()[matches.correct].abs(), judgement.spreads()[""]
