@@ -6,7 +6,7 @@ precision: bfloat16
 methods:
   single: {weights: runs/coco/aleatoric}
   head_dropout: {weights: runs/coco/tuned}
-  last_layer_repulsive: {weights: runs/coco/last_layer_ensemble}
+  last_layer_repulsive: {weights: runs/coco/last_layer_repulsive}
   last_layer_vi: {weights: runs/coco/last_layer_vi}
   swag: {weights: runs/coco/swag}
   tta: {weights: runs/coco/aleatoric, tta: {flip: true, scales: [0.8, 1, 1.25]}}
