@@ -54,12 +54,23 @@ class ConvBlock(nn.Module):
         if before_dropout is None:
             weight = self.conv.weight.permute(0, 2, 3, 1).flatten(1)
             patches = _patches(x, cells, self.conv.kernel_size[0])
-            rows = self.activation(F.linear(patches, weight, self.conv.bias))
+            rows = self.activation(linear(patches, weight, self.conv.bias))
         else:
             rows = before_dropout.permute(0, 2, 3, 1)[cells]
         if self.dropout is None:
             return rows
         return self.dropout.forward_at(rows, (batch, rows.shape[1], height, width), cells)
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` for a number of rows that changes from call to call.
+
+    In reduced precision a CPU compiles a kernel for each new number, which outlasts the product.
+    """
+    if rows.device.type != "cpu":
+        return F.linear(rows, weight, bias)
+    bias = None if bias is None else bias.float()
+    return F.linear(rows.float(), weight.float(), bias).to(rows.dtype)
 
 
 def _patches(x: Tensor, cells: Cells, kernel: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from yolov8_uq.model.blocks import ConvBlock
+from yolov8_uq.model.blocks import ConvBlock, linear
 from yolov8_uq.model.spec import DFL_BINS, STRIDES
 from yolov8_uq.structures import HeadOutput
 
@@ -99,7 +99,7 @@ class Head(nn.Module):
             tower, class_logits = towers[f"boxes.{level}"], class_logits.permute(0, 2, 3, 1)
             wanted = class_logits.float().amax(-1) > min_logit
             hidden, cells = tower.hidden_at(x, wanted, first), wanted.nonzero(as_tuple=True)
-            box_logits = F.linear(hidden, tower.out.weight.flatten(1), tower.out.bias)
+            box_logits = linear(hidden, tower.out.weight.flatten(1), tower.out.bias)
             box_logits = box_logits.unflatten(-1, (4, DFL_BINS))
             grid = _anchors(cells[1], cells[2], STRIDES[level])
             outputs.append(HeadOutput(class_logits[cells], box_logits, hidden, *grid))
