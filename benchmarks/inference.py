@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.inputs import Inputs, one_of_each_shape
 from benchmarks.isolation import isolation, run_isolated
 from benchmarks.peer_inference import SAMPLES, P
-from benchmarks.timing import PRECISIONS, Table, command_line, seconds
+from benchmarks.timing import Table, command_line, precisions, seconds
 from yolov8_uq import Ensemble, MCDropout, Predictor, load_model
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.data.images import list_images
@@ -32,9 +32,10 @@ class Comparisons:
         self.data = inputs.yolo_copy("coco-mini", "val")
         files = list_images(self.data.parent / "images" / "val")
         self.files = files[:: max(1, len(files) // images)][:images]
+        self.precisions = precisions(device)
         self.table = Table(
             *("Work", "Peer", "Peer, ms an image"),
-            *(f"{title} {precision}" for precision in PRECISIONS for title in ("Ours,", "Ratio,")),
+            *(f"{title} {name}" for name in self.precisions for title in ("Ours,", "Ratio,")),
         )
 
     def dropout(self, site: str) -> None:
@@ -73,7 +74,7 @@ class Comparisons:
         theirs = ("-c", _YOLO, "predict", f"model={self.weights}", f"source={photo}")
         ours = ("-m", "yolov8_uq", "predict", "--weights", self.weights, "--out", "out", photo)
         commands = {"peer": (*theirs, f"device={device}")}
-        commands |= {p: (*ours, "--device", device, "--precision", p) for p in PRECISIONS}
+        commands |= {p: (*ours, "--device", device, "--precision", p) for p in self.precisions}
         with isolation() as python:
             python("-c", _SET_UP)
             rounds = [
@@ -94,7 +95,7 @@ class Comparisons:
         return seconds(lambda: predictor(self.files)) / len(self.files)
 
     def _add(self, work: str, peers: dict[str, float], ours: Callable[[str], float]) -> None:
-        times = [ours(precision) for precision in PRECISIONS]
+        times = [ours(precision) for precision in self.precisions]
         for peer, theirs in peers.items():
             cells = [cell for time in times for cell in (1000 * time, theirs / time)]
             self.table.add(work, peer, 1000 * theirs, *cells)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-PRECISIONS = ("float32", "bfloat16")
+from yolov8_uq.hardware import resolve_device, resolve_dtype
 
 
 def command_line(description: str | None) -> argparse.ArgumentParser:
@@ -22,6 +22,12 @@ def command_line(description: str | None) -> argparse.ArgumentParser:
         help="the folder of real data and weights; without it, inputs are generated",
     )
     return parser
+
+
+def precisions(device: str) -> list[str]:
+    """Float32, and the reduced precision that the hardware has natively, if it has one."""
+    types = dict.fromkeys([torch.float32, resolve_dtype("auto", resolve_device(device))])
+    return [str(dtype).removeprefix("torch.") for dtype in types]
 
 
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:

@@ -14,7 +14,7 @@ import pandas as pd
 
 from benchmarks.inputs import Inputs
 from benchmarks.isolation import import_ultralytics, run_isolated
-from benchmarks.timing import PRECISIONS, Table, command_line
+from benchmarks.timing import Table, command_line, precisions
 from yolov8_uq.data.augment import AugmentConfig
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.hardware import Precision
@@ -78,7 +78,7 @@ def main() -> None:
             data = inputs.yolo_copy(name, "train")
             printed = run_isolated("benchmarks.training", "--peer", data, *work)
             theirs = statistics.median(json.loads(printed.splitlines()[-1])[1:])
-            for precision in PRECISIONS:
+            for precision in precisions(arguments.device):
                 ours = our_rate(data, *work, precision)
                 title = f"{name if arguments.assets else 'generated'} at {work[0]} px"
                 table.add(title, precision, theirs, ours, ours / theirs)

@@ -2,7 +2,7 @@
 # Give --data and --out.
 corruptions: [gaussian_noise, motion_blur]
 severities: 2
-precision: bfloat16
+precision: auto
 methods:
   single: {weights: runs/coco/aleatoric}
   head_dropout: {weights: runs/coco/tuned}

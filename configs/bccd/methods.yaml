@@ -2,7 +2,7 @@
 out: runs/bccd/methods
 corruptions: thesis
 severities: 3
-precision: bfloat16
+precision: auto
 methods:
   single: {weights: runs/bccd/five/member_0}
   ensemble: {weights: runs/bccd/five}

@@ -1,7 +1,7 @@
 # The thesis's study on BCCD, of the models that docs/results.md trains. Give --data.
 out: runs/bccd/study
 corruptions: thesis
-precision: bfloat16
+precision: auto
 methods:
   single: {weights: runs/bccd/ensemble/member_0}
   ensemble: {weights: runs/bccd/ensemble}
