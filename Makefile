@@ -19,7 +19,7 @@ demo: .venv/installed
 	$(BIN)/yolov8-uq demo
 
 test: .venv/installed-for-tests
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
@@ -27,8 +27,8 @@ lint: .venv/installed-for-tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check-wheel: .venv/installed
-	$(BIN)/python tests/check_wheel.py
+check-wheel:
+	$(PYTHON) tests/check_wheel.py
 
 .venv/installed: setup.cfg
 	$(call install,.)

@@ -13,6 +13,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a slow fixture run in one process, and the slowest starts first."""
+    for item in items:
+        sharing = item.path.name if item.path.parent.name != "parity" else "parity"
+        item.add_marker(pytest.mark.xdist_group("demo" if "demo" in item.fixturenames else sharing))
+    items.sort(key=lambda item: "demo" not in item.fixturenames)
+
+
 @pytest.fixture(scope="session")
 def assets():
     """The folder of real data and weights. Once it is named, a missing file is a failure."""

@@ -1,10 +1,15 @@
 """The whole pipeline on generated scenes: train, evaluate, draw and report."""
 
 import logging
+import multiprocessing
+import signal
+import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
+import torch
+from tqdm import tqdm
 
 from yolov8_uq.data.augment import AugmentConfig
 from yolov8_uq.data.images import list_images
@@ -40,7 +45,7 @@ class DemoConfig:
 def run_demo(config: DemoConfig) -> str:
     """Returns what to show the user."""
     scenes = config.out / "scenes"
-    write_scenes(scenes, "train", 1600, config.seed)
+    write_scenes(scenes, "train", 1440, config.seed)
     objects = write_scenes(scenes, "val", 96, config.seed)
     study = StudyConfig(
         data=scenes,
@@ -91,15 +96,35 @@ def _train_methods(config: DemoConfig, scenes: Path) -> dict[str, StudyMethod]:
         members=3,
         seed=config.seed,
         device=config.device,
+        workers=0,
         optimizer=OptimizerConfig(lr=0.003, warmup_epochs=0.5),
         augment=augment,
     )
     dropout = replace(
         ensemble, out=config.out / "dropout", members=1, dropout=DropoutSettings("head", 0.3)
     )
-    members = train(ensemble)
+    *members, with_dropout = _train_side_by_side([*ensemble.runs(), dropout])
     return {
         "single": StudyMethod(weights=members[0]),
         "ensemble": StudyMethod(weights=tuple(members)),
-        "mc_dropout": StudyMethod(weights=tuple(train(dropout))),
+        "mc_dropout": StudyMethod(weights=with_dropout),
     }
+
+
+def _train_side_by_side(runs: list[TrainConfig]) -> list[Path]:
+    """On images this small, two runs with a core each are half again as fast as one with both."""
+    threads, checkpoints = torch.get_num_threads(), []
+    processes = min(len(runs), threads)
+    log.info("Training %d models, %d at a time", len(runs), processes)
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Pool(processes, _start_process, [threads // processes]) as pool:
+        for (checkpoint,) in pool.imap(train, runs):
+            log.info("%s is finished", checkpoint)
+            checkpoints.append(checkpoint)
+    return checkpoints
+
+
+def _start_process(threads: int) -> None:
+    torch.set_num_threads(threads)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C, and ends its pool.
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which would then be left behind.
