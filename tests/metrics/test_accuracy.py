@@ -62,7 +62,8 @@ def repeated(rows, weights):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_resample_s_map_is_that_of_the_data_set_it_stands_for(seed):
+def test_a_resample_s_map_is_that_of_the_data_set_it_stands_for(seed, monkeypatch):
+    monkeypatch.setattr("yolov8_uq.metrics.bootstrap._BLOCK", 50**seed)  # one resample, some, all
     found, truth = cluttered_scene(seed)
     found = replace(found, scores=found.scores - torch.linspace(0, 0.01, len(found)))
     bootstrap = Bootstrap(12, resamples=3, seed=seed)

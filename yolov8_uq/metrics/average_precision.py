@@ -25,7 +25,7 @@ def resampled_map(
     matches = [matcher.at(threshold) for threshold in _IOU_THRESHOLDS]
     correct = torch.stack([m.correct for m in matches], dim=1)
     ignored = torch.stack([m.ignored for m in matches], dim=1)
-    objects = bootstrap.totals_by(truth.labels, classes, truth.image, ~truth.crowd)
+    objects = truth[~truth.crowd]
 
     sizes = found.labels.bincount(minlength=classes).tolist()
     by_class = zip(
@@ -33,36 +33,38 @@ def resampled_map(
     )
     precision = torch.stack(
         [
-            _class_precision(objects[:, label], *rows, bootstrap)
+            _class_precision(objects.image[objects.labels == label], *rows, bootstrap)
             for label, rows in enumerate(by_class)
-        ],
-        dim=1,
-    )
-    precision = precision.masked_fill((objects == 0)[..., None], torch.nan).nanmean(1)
+        ]
+    ).nanmean(0)
     return {"map": precision.mean(1), "map50": precision[:, 0]}
 
 
 def _class_precision(
-    objects: Tensor, image: Tensor, correct: Tensor, ignored: Tensor, bootstrap: Bootstrap
+    object_image: Tensor, image: Tensor, correct: Tensor, ignored: Tensor, bootstrap: Bootstrap
 ) -> Tensor:
     """[1 + resamples, thresholds] the average precision of one class's ranked detections."""
-    result = torch.zeros(len(objects), correct.shape[1], dtype=torch.float64)
     # Most detections are wrong at every threshold; only their count between the others matters.
     marks = (correct | ignored).any(1).nonzero()[:, 0]
-    if len(marks) == 0:
-        return result
-    stretch = torch.searchsorted(marks, torch.arange(len(image)))
-    ranked = bootstrap.totals_by(stretch, len(marks) + 1, image, torch.ones(len(image)))
-    ranked, weights = ranked.contiguous().cumsum(1), bootstrap.weights[:, image[marks]]
-    recalls = _RECALLS.repeat(len(objects), 1)
-    for threshold, (hit, skip) in enumerate(zip(correct[marks].T, ignored[marks].T, strict=True)):
-        at = hit.nonzero()[:, 0].expand(len(objects), -1)
-        hits, judged = weights.gather(1, at).cumsum(1), ranked.gather(1, at)
-        if skip.any():
-            judged -= (weights * skip).cumsum(1).gather(1, at)
-        best_from_here = (hits / judged.clamp(min=1)).flip(1).cummax(1).values.flip(1)
-        reached = torch.searchsorted(hits / objects[:, None].clamp(min=1), recalls)
-        result[:, threshold] = (
-            torch.nn.functional.pad(best_from_here, (0, 1)).gather(1, reached).mean(1)
-        )
-    return result
+    stretch, parts = torch.searchsorted(marks, torch.arange(len(image))), []
+    outcomes = list(zip(correct[marks].T, ignored[marks].T, strict=True))
+    for block in bootstrap.blocks(len(marks)):
+        ranked = block.totals_by(stretch, len(marks) + 1, image, torch.ones(len(image)))
+        ranked, weights = ranked.contiguous().cumsum(1), block.row_weights(image[marks])
+        objects = block.total(object_image)[:, None]
+        areas = [_area_under_curve(objects, ranked, weights, *outcome) for outcome in outcomes]
+        parts.append(torch.stack(areas, dim=1).masked_fill(objects == 0, torch.nan))
+    return torch.cat(parts)
+
+
+def _area_under_curve(
+    objects: Tensor, ranked: Tensor, weights: Tensor, hit: Tensor, skip: Tensor
+) -> Tensor:
+    """Each resample's mean precision at COCO's recalls. `ranked` counts detections up to a mark."""
+    at = hit.nonzero()[:, 0].expand(len(objects), -1)
+    hits, judged = weights.gather(1, at).cumsum(1), ranked.gather(1, at)
+    if skip.any():
+        judged -= (weights * skip).cumsum(1).gather(1, at)
+    best_from_here = (hits / judged.clamp(min=1)).flip(1).cummax(1).values.flip(1)
+    reached = torch.searchsorted(hits / objects.clamp(min=1), _RECALLS.repeat(len(objects), 1))
+    return torch.nn.functional.pad(best_from_here, (0, 1)).gather(1, reached).mean(1)

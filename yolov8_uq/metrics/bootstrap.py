@@ -5,7 +5,9 @@ holds the score of the data itself, and then of each resample. All methods share
 which makes the difference of two estimates a paired bootstrap.
 """
 
+import copy
 from collections.abc import Iterator
+from typing import Self
 
 import numpy as np
 import torch
@@ -24,8 +26,8 @@ class Bootstrap:
             images, np.full(images, 1 / images), resamples
         )
         self.images = images
-        self.weights = torch.from_numpy(np.vstack([np.ones(images), draws]))
-        self._by_image = self.weights.T.contiguous().numpy()
+        # An image's weights lie together, as the sparse product needs them.
+        self.weights = torch.from_numpy(np.asfortranarray(np.vstack([np.ones(images), draws])))
 
     def total(self, image: Tensor, values: Tensor | None = None) -> Estimate:
         """The sum of `values`, or the number of rows, each row belonging to an `image`."""
@@ -38,12 +40,19 @@ class Bootstrap:
     def totals_by(self, key: Tensor, keys: int, image: Tensor, values: Tensor) -> Tensor:
         """[1 + resamples, keys] the sum of `values` over the rows of each key."""
         entries = values.double().numpy(), (key.numpy(), image.numpy())
-        return torch.from_numpy(sparse.csr_array(entries, (keys, self.images)) @ self._by_image).T
+        by_image = self.weights.T.numpy()
+        return torch.from_numpy(sparse.csr_array(entries, (keys, self.images)) @ by_image).T
 
-    def row_weights(self, image: Tensor) -> Iterator[Tensor]:
-        """[resamples, rows] the weight of each row, a few resamples at a time."""
-        for block in self.weights.split(max(1, _BLOCK // max(len(image), 1))):
-            yield block.gather(1, image.expand(len(block), -1))
+    def blocks(self, rows: int) -> Iterator[Self]:
+        """The resamples, so few at a time that a value for each of `rows` takes little memory."""
+        for weights in self.weights.split(max(1, _BLOCK // max(rows, 1))):
+            block = copy.copy(self)
+            block.weights = weights
+            yield block
+
+    def row_weights(self, image: Tensor) -> Tensor:
+        """[1 + resamples, rows] the weight of each row. For many rows, go by `blocks`."""
+        return self.weights.T[image].T.contiguous()
 
 
 def summarise(estimate: Estimate) -> tuple[float, float, float]:

@@ -33,7 +33,8 @@ class Ranking:
         values, order = uncertainty.sort()
         first, last = (torch.searchsorted(values, values, right=right) for right in (False, True))
         outcomes, sums = self.outcomes[order], []
-        for weights in self.bootstrap.row_weights(self.image[order]):
+        for block in self.bootstrap.blocks(len(order)):
+            weights = block.row_weights(self.image[order])
             below = torch.nn.functional.pad(weights.cumsum(1), (1, 0))
             ranks = below.gather(1, first.expand_as(weights))
             ranks += below.gather(1, last.expand_as(weights))
