@@ -39,14 +39,15 @@ class Comparisons:
         )
 
     def dropout(self, site: str) -> None:
-        peers = {"The thesis's procedure": self._peer("thesis", site)}
+        weights = self.inputs.weights(site)
+        peers = {"The thesis's procedure": self._peer("thesis", weights, site)}
         if site == "head":
-            peers["The same, trunk cached"] = self._peer("cached_trunk", site)
-        sampler = MCDropout(load_model(self.weights), site, P, SAMPLES)
+            peers["The same, trunk cached"] = self._peer("cached_trunk", weights, site)
+        sampler = MCDropout(load_model(weights), site, P, SAMPLES)
         self._add(f"{site.title()} dropout", peers, partial(self._predict, sampler))
 
     def ensemble(self) -> None:
-        peers = {"Predictions, then WBF": self._peer("ensemble")}
+        peers = {"Predictions, then WBF": self._peer("ensemble", self.weights)}
         with warnings.catch_warnings(action="ignore"):  # Twenty copies cost what twenty members do.
             sampler = Ensemble([load_model(self.weights)] * SAMPLES)
         self._add(f"Ensemble of {SAMPLES}", peers, partial(self._predict, sampler))
@@ -84,8 +85,8 @@ class Comparisons:
         times = {name: statistics.median(each[name] for each in rounds[1:]) for name in commands}
         self._add("One photo, whole command", {"`yolo predict`": times["peer"]}, times.get)
 
-    def _peer(self, name: str, *more: str) -> float:
-        arguments = json.dumps([str(self.weights), self.device, *more])
+    def _peer(self, name: str, weights: Path, *more: str) -> float:
+        arguments = json.dumps([str(weights), self.device, *more])
         printed = run_isolated("benchmarks.peer_inference", name, arguments, *self.files)
         return float(printed.splitlines()[-1]) / len(self.files)
 

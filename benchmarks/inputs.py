@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.isolation import import_ultralytics, run_isolated
-from tests.builders import blotches, enliven, excite
+from benchmarks.isolation import run_isolated
+from tests.builders import blotches
 from yolov8_uq.boxes import to_xywh
 from yolov8_uq.data.formats import load_dataset
-from yolov8_uq.data.letterbox import Letterbox, network_input
+from yolov8_uq.data.letterbox import Letterbox
 
 _GENERATED = 400
-_CONFIDENT_ANCHORS = 60  # about what the COCO weights have in a photo
 
 
 @dataclass(frozen=True)
@@ -26,13 +25,13 @@ class Inputs:
     folder: Path
     """Where copies go: Ultralytics writes beside its data."""
 
-    def weights(self) -> Path:
-        """An Ultralytics checkpoint of YOLOv8n with 80 classes."""
+    def weights(self, site: str = "none") -> Path:
+        """An Ultralytics checkpoint of YOLOv8n with 80 classes, to run with dropout at `site`."""
         if self.assets:
             return self.assets / "weights" / "yolov8n-coco-w8.pt"
-        file = self.folder / "generated.pt"
+        file = self.folder / f"generated-{site}.pt"
         if not file.exists():
-            run_isolated("benchmarks.inputs", file)
+            run_isolated("benchmarks.generated_weights", file, site)
         return file
 
     def yolo_copy(self, name: str, split: str, count: int | None = None) -> Path:
@@ -71,26 +70,3 @@ class Inputs:
 def one_of_each_shape(files: Iterable[Path | str]) -> list[Path | str]:
     """Images to warm up on: either side builds its kernels once for each padded shape."""
     return list({Letterbox.fit(Image.open(f).size, 640, False).padded: f for f in files}.values())
-
-
-@torch.no_grad()
-def _write_untrained(file: str) -> None:
-    """Weights that find as much in generated images as trained ones do in photos. Runs isolated."""
-    tasks = import_ultralytics().nn.tasks
-    torch.manual_seed(0)
-    network = tasks.DetectionModel("yolov8n.yaml", verbose=False)
-    head = network.model[-1]
-    for boxes, classes in zip(head.cv2, head.cv3, strict=True):
-        excite(boxes[-1], classes[-1])
-        classes[-1].weight *= 4  # so that few anchors pass even mAP's threshold
-    images = network_input(torch.from_numpy(blotches(640, 480))[None])
-    logits = enliven(network, 640)(images)[1]["scores"].amax(1)
-    for classes in head.cv3:
-        classes[-1].bias -= logits.topk(_CONFIDENT_ANCHORS).values.min() + np.log(3)
-    torch.save({"model": network.half(), "train_args": {"imgsz": 640}}, file)
-
-
-if __name__ == "__main__":
-    import sys
-
-    _write_untrained(sys.argv[1])

@@ -80,19 +80,23 @@ def files_to_map(weights: str, device: str, data: str) -> float:
 
 
 def _with_dropout(weights: str, device: str, site: str) -> torch.nn.Module:
-    ultralytics = import_ultralytics()
-    model = ultralytics.YOLO(weights)
+    model = import_ultralytics().YOLO(weights)
     model(np.zeros((64, 64, 3), np.uint8), device=device)  # Builds the predictor's fused network.
-    layers = model.predictor.model.model.model
+    add_dropout(model.predictor.model.model.model, site)
+    return model
+
+
+def add_dropout(layers: torch.nn.Sequential, site: str) -> None:
+    convolution = import_ultralytics().nn.modules.Conv
     parts = {
+        "none": [],
         "backbone": layers[:10],
         "neck": [layers[index].cv2 for index in (15, 18, 21)],
         "head": [layers[-1]],
     }
     for block in [module for part in parts[site] for module in part.modules()]:
-        if isinstance(block, ultralytics.nn.modules.Conv):
+        if isinstance(block, convolution):
             block.act = torch.nn.Sequential(block.act, torch.nn.Dropout(P))
-    return model
 
 
 def _fuse(samples: list[torch.Tensor]) -> list[tuple[np.ndarray, np.ndarray]]:
