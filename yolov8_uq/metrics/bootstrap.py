@@ -52,7 +52,7 @@ class Bootstrap:
 
     def row_weights(self, image: Tensor) -> Tensor:
         """[1 + resamples, rows] the weight of each row. For many rows, go by `blocks`."""
-        return self.weights.T[image].T.contiguous()
+        return self.weights.gather(1, image.expand(len(self.weights), -1))
 
 
 def summarise(estimate: Estimate) -> tuple[float, float, float]:

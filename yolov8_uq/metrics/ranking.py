@@ -32,9 +32,9 @@ class Ranking:
         """[1 + resamples, 2] the sum over rows of each outcome times the row's mid-rank."""
         values, order = uncertainty.sort()
         first, last = (torch.searchsorted(values, values, right=right) for right in (False, True))
-        outcomes, sums = self.outcomes[order], []
+        image, outcomes, sums = self.image[order], self.outcomes[order], []
         for block in self.bootstrap.blocks(len(order)):
-            weights = block.row_weights(self.image[order])
+            weights = block.row_weights(image)
             below = torch.nn.functional.pad(weights.cumsum(1), (1, 0))
             ranks = below.gather(1, first.expand_as(weights))
             ranks += below.gather(1, last.expand_as(weights))
