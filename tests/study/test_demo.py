@@ -37,7 +37,7 @@ def test_predicted_sigma_tracks_the_label_noise(readings):
     assert by_noise.aleatoric_sigma.iloc[1:].is_monotonic_increasing
     assert np.corrcoef(by_noise.true_sigma, by_noise.aleatoric_sigma)[0, 1] > 0.9
     # Six epochs reach 2.0 to 2.9 px, depending on the method, the seed and the processor.
-    assert by_noise.aleatoric_sigma.iloc[-1] == pytest.approx(max(SIGMAS_PX), rel=0.4)
+    assert 1.8 < by_noise.aleatoric_sigma.iloc[-1] < 4
 
 
 def test_the_unseen_kind_is_epistemically_uncertain(readings):
