@@ -2,7 +2,7 @@
 
 import sys
 
-from yolov8_uq.cli.main import main
+from yolov8_uq.commands.main import main
 
 if __name__ == "__main__":
     sys.exit(main(["train", *sys.argv[1:]]))

@@ -18,21 +18,21 @@ from PIL import Image
 from benchmarks.clustering import SAMPLES, Scene, long_tailed, sampled_boxes
 from benchmarks.timing import Table, command_line, seconds
 from tests.builders import blotches
-from yolov8_uq.boxes import edge_sides, to_corner_and_size
+from yolov8_uq.commands.calibrate import fit_to_judgement
 from yolov8_uq.data.chunks import Chunks
 from yolov8_uq.data.corruptions import CLEAN, CORRUPTIONS, Condition, corrupt
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.metrics.bootstrap import Bootstrap
 from yolov8_uq.metrics.regions import true_regions
+from yolov8_uq.ops.boxes import edge_sides, to_corner_and_size
+from yolov8_uq.outputs.report import ReportConfig, write_report
+from yolov8_uq.predictor import InferenceConfig
 from yolov8_uq.structures import Boxes, Samples
-from yolov8_uq.study.calibrate import fit_to_judgement
-from yolov8_uq.study.report import ReportConfig, write_report
 from yolov8_uq.study.results import comparisons_table, results_table, write_table
 from yolov8_uq.study.scoring import score_method
 from yolov8_uq.study.store import SampleStore
 from yolov8_uq.study.study import Method, Study
 from yolov8_uq.study.sweeps import sweep, threshold_variants
-from yolov8_uq.uncertainty.predictor import PredictConfig
 
 CLASSES = 80
 SIZES = (400, 5000)
@@ -54,7 +54,7 @@ def generated_study(folder: Path, images: int) -> Study:
         other = torch.rand(len(weak)) < 0.7
         weak_labels = torch.randint_like(weak.labels, CLASSES).where(other, weak.labels)
         store.write(CLEAN, chunk, samples, Boxes(weak.image, boxes, weak_labels, weak.scores))
-    method = Method("generated", store, dataset, PredictConfig(), None, SAMPLES, "head", ())
+    method = Method("generated", store, dataset, InferenceConfig(), None, SAMPLES, "head", ())
     return Study(folder, data, "val", dataset, [CLEAN], [method])
 
 

@@ -12,22 +12,22 @@ from scipy import sparse
 from torch import Tensor
 
 from yolov8_uq import Ensemble, FusionConfig, Predictor, load_model
-from yolov8_uq.boxes import clip
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.metrics.coco_map import coco_map
+from yolov8_uq.ops.boxes import clip
+from yolov8_uq.ops.groups import top_within
 from yolov8_uq.structures import Boxes, Samples
 from yolov8_uq.uncertainty import rules
 from yolov8_uq.uncertainty.samplers import Sampler
-from yolov8_uq.uncertainty.segments import top_within
 
 
 def mutual_best(samples: Samples, group: Tensor, iou_threshold: float) -> Tensor:
     """Union-find over pairs in which each box is the other's best match in its sample."""
     a, b, affinity = rules.links(samples, group, iou_threshold)
     votes = torch.zeros(len(a))
-    seats = torch.cat([a, b]) * samples.count + samples.sample[torch.cat([b, a])]
-    chosen = top_within(seats, affinity.repeat(2), 1)
+    slots = torch.cat([a, b]) * samples.count + samples.sample[torch.cat([b, a])]
+    chosen = top_within(slots, affinity.repeat(2), 1)
     mutual = votes.index_add_(0, chosen % max(len(a), 1), torch.ones(len(chosen))) == 2
     graph = sparse.coo_array((votes[mutual], (a[mutual], b[mutual])), (len(samples),) * 2)
     return torch.from_numpy(sparse.csgraph.connected_components(graph, directed=False)[1]).long()

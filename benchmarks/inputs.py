@@ -12,9 +12,9 @@ from PIL import Image
 
 from benchmarks.isolation import run_isolated
 from tests.builders import blotches
-from yolov8_uq.boxes import to_xywh
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.data.letterbox import Letterbox
+from yolov8_uq.ops.boxes import to_xywh
 
 _GENERATED = 400
 

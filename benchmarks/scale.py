@@ -17,13 +17,13 @@ import psutil
 import torch
 from PIL import Image
 
-from yolov8_uq.boxes import from_xywh
 from yolov8_uq.data.augment import AugmentConfig
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.data.loader import Batch, TrainingBatches, in_workers
 from yolov8_uq.hardware import World
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.model.spec import ModelSpec
+from yolov8_uq.ops.boxes import from_xywh
 from yolov8_uq.structures import Targets
 from yolov8_uq.training.config import TrainConfig
 from yolov8_uq.training.recipes.base import Recipe

@@ -6,8 +6,11 @@ import torch
 from hypothesis import settings
 
 from tests.builders import lively_model
-from yolov8_uq.cli.main import main
-from yolov8_uq.data.scenes import write_scenes
+from yolov8_uq import save_model
+from yolov8_uq.commands.main import main
+from yolov8_uq.data.scenes import CLASSES, write_scenes
+from yolov8_uq.model.dropout import DropoutSettings
+from yolov8_uq.study.config import StudyConfig, StudyMethod
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -63,3 +66,27 @@ def demo(tmp_path_factory):
     out = tmp_path_factory.mktemp("demo")
     assert main(["demo", "--out", str(out)]) == 0
     return out
+
+
+@pytest.fixture(scope="session")
+def members(tmp_path_factory):
+    """Two checkpoints, with the scenes' classes in another order and one more."""
+    folder = tmp_path_factory.mktemp("members")
+    for seed in (0, 1):
+        save_model(lively_model(seed, (*CLASSES[::-1], "=<b>x")), folder / f"{seed}.pt")
+    return folder / "0.pt", folder / "1.pt"
+
+
+@pytest.fixture
+def study_config(scenes, members, tmp_path):
+    dropout = StudyMethod(weights=members[0], dropout=DropoutSettings(p=0.05), samples=3)
+    return StudyConfig(
+        data=scenes,
+        out=tmp_path / "study",
+        methods={"pair": StudyMethod(weights=members), "dropout": dropout},
+        corruptions="gaussian_noise",
+        severities=2,
+        max_boxes=20,
+        resamples=30,
+        device="cpu",
+    )

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from yolov8_uq.cli.arguments import parse
-from yolov8_uq.cli.main import main
+from yolov8_uq.commands.arguments import parse
+from yolov8_uq.commands.calibrate import CalibrateConfig
+from yolov8_uq.commands.main import main
+from yolov8_uq.commands.predict import PredictConfig
 from yolov8_uq.data.scenes import write_scenes
-from yolov8_uq.study.calibrate import CalibrateConfig
+from yolov8_uq.outputs.report import ReportConfig
 from yolov8_uq.study.config import StudyConfig
-from yolov8_uq.study.predict import PredictJob
-from yolov8_uq.study.report import ReportConfig
 from yolov8_uq.training.config import TrainConfig
 
 ROOT = Path(__file__).parent.parent
@@ -24,7 +24,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CONFIGS = {
     "train": (TrainConfig, None),
     "evaluate": (StudyConfig, None),
-    "predict": (PredictJob, "images"),
+    "predict": (PredictConfig, "images"),
     "calibrate": (CalibrateConfig, None),
     "report": (ReportConfig, "study"),
 }

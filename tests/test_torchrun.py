@@ -12,7 +12,7 @@ import torch
 
 from tests.builders import lively_model
 from yolov8_uq import load_model, save_model
-from yolov8_uq.cli.main import main
+from yolov8_uq.commands.main import main
 from yolov8_uq.data.augment import AugmentConfig
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.data.loader import TrainingBatches

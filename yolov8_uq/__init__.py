@@ -2,10 +2,10 @@
 
 from yolov8_uq.errors import InputError
 from yolov8_uq.model.checkpoint import load_model, save_model
+from yolov8_uq.ops.clustering import cluster_boxes
+from yolov8_uq.predictor import Predictor
 from yolov8_uq.structures import Detections
-from yolov8_uq.uncertainty.clustering import cluster_boxes
 from yolov8_uq.uncertainty.fusion import FusionConfig
-from yolov8_uq.uncertainty.predictor import Predictor
 from yolov8_uq.uncertainty.samplers import TTA, Ensemble, MCDropout, WeightDraws
 
 __version__ = "0.1.0"

@@ -10,51 +10,15 @@ Boxes are xyxy in float32 and colours are RGB. A name ends in `_px` or `_grid` (
 anchor's stride) where both units are near.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
 
-
-@dataclass(frozen=True, eq=False)
-class Rows:
-    """Tensors that share their leading dimensions and are indexed, moved and joined together."""
-
-    def tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
-        return replace(self, **{name: function(value) for name, value in self.tensors().items()})
-
-    def __len__(self) -> int:
-        return len(next(iter(self.tensors().values())))
-
-    def __getitem__(self, index: Any) -> Self:
-        """Select rows by mask, indices or slice. One integer gives one row, still as rows."""
-        index = [index] if isinstance(index, int) else index
-        if isinstance(index, Tensor) and index.ndim == 1 and index.dtype == torch.bool:
-            if len(index) != len(self):
-                raise IndexError(f"a mask of {len(index)} does not fit {len(self)} rows")
-            rows = index.nonzero()[:, 0]  # once, and not for each field
-            return self.map(lambda value: value.index_select(0, rows.to(value.device)))
-        return self.map(lambda value: value[index])
-
-    def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
-        return self.map(lambda value: value.to(device, non_blocking=non_blocking))
-
-    def pin_memory(self) -> Self:
-        return self.map(Tensor.pin_memory)
-
-    @classmethod
-    def cat(cls, parts: Sequence[Self]) -> Self:
-        """Join the rows of one or more parts; other fields come from the first."""
-        if len(parts) == 1:
-            return parts[0]
-        names = parts[0].tensors()
-        return replace(parts[0], **{n: torch.cat([vars(p)[n] for p in parts]) for n in names})
+from yolov8_uq.ops.rows import Rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,34 +50,6 @@ class Truth(Targets):
 
     crowd: Tensor  # [N] not an object to find: detections in it are neither right nor wrong
     area: Tensor  # [N] px^2, of the mask if the annotation gives it
-
-
-@dataclass(frozen=True, eq=False)
-class HeadOutput(Rows):
-    """What the detector says at each anchor. The leading dimensions are [B, A] or [N]."""
-
-    class_logits: Tensor  # [..., C]
-    box_logits: Tensor  # [..., 4, R] over the distance to the left, top, right and bottom edges
-    box_features: Tensor  # [..., F] the box tower's last hidden layer
-    anchors_px: Tensor  # [..., 2] x, y
-    strides: Tensor  # [..., 1] px per grid unit
-
-    def boxes_px(self) -> Tensor:
-        """The boxes at the mean of each edge's distribution, [..., 4]."""
-        probs, bins = self._distribution()
-        reach_px = (probs * bins).sum(-1) * self.strides
-        near, far = self.anchors_px - reach_px[..., :2], self.anchors_px + reach_px[..., 2:]
-        return torch.cat([near, far], dim=-1)
-
-    def dfl_variance_grid(self) -> Tensor:
-        """The variance of each edge's distribution, [..., 4] (thesis 4.1.3)."""
-        probs, bins = self._distribution()
-        mean = (probs * bins).sum(-1, keepdim=True)
-        return (probs * (bins - mean).square()).sum(-1)
-
-    def _distribution(self) -> tuple[Tensor, Tensor]:
-        probs = self.box_logits.float().softmax(-1)
-        return probs, torch.arange(probs.shape[-1], dtype=probs.dtype, device=probs.device)
 
 
 @dataclass(frozen=True, eq=False)

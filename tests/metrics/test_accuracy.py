@@ -11,7 +11,7 @@ from tests.builders import cluttered_scene, make_boxes, make_truth
 from yolov8_uq.metrics.average_precision import resampled_map
 from yolov8_uq.metrics.bootstrap import Bootstrap
 from yolov8_uq.metrics.coco_map import _results, coco_document, coco_map
-from yolov8_uq.metrics.matching import Matcher
+from yolov8_uq.ops.matching import Matcher
 
 BACKENDS = ["hotcoco", "pycocotools"]
 

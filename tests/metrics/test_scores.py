@@ -8,6 +8,7 @@ from sklearn.calibration import calibration_curve
 from sklearn.metrics import roc_auc_score
 
 from tests.builders import make_boxes, make_dataset, make_detections, make_truth
+from yolov8_uq.calibration.spread import EdgeSpread
 from yolov8_uq.data.corruptions import BENCHMARK, CLEAN, SEVERITIES, Condition
 from yolov8_uq.metrics.bootstrap import Bootstrap, summarise
 from yolov8_uq.metrics.box_scores import box_scores, energy_score
@@ -16,7 +17,6 @@ from yolov8_uq.metrics.judgement import Judgement
 from yolov8_uq.metrics.ranking import Ranking
 from yolov8_uq.metrics.scores import SCORES
 from yolov8_uq.metrics.shift import Cohort, robustness, shift_detection
-from yolov8_uq.uncertainty.spread import EdgeSpread
 
 ONCE = Bootstrap(1, resamples=0)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from yolov8_uq import InputError, Predictor, load_model
-from yolov8_uq.boxes import area, to_xywh
+from yolov8_uq.ops.boxes import area, to_xywh
 
 
 def assert_within(ours, theirs, relative=1e-4):

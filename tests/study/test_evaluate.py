@@ -19,6 +19,11 @@ from yolov8_uq.uncertainty.fusion import THESIS_FUSION
 
 
 @pytest.fixture
+def config(study_config):
+    return study_config
+
+
+@pytest.fixture
 def passes(monkeypatch):
     """The number of images in each call of a network, as the study makes them."""
     original, calls = Predictor.sample_for_map, []
@@ -64,7 +69,9 @@ def test_the_tables_and_the_store(config, monkeypatch):
 def test_what_is_scored_is_what_the_predictor_returns(config):
     evaluate(config)
     for method in Study.open(config.out).methods:
-        live = Detections.cat(config.jobs()[method.name].predictor()(method.dataset.paths.tolist()))
+        live = Detections.cat(
+            config.pipelines()[method.name].predictor()(method.dataset.paths.tolist())
+        )
         labelled = live[live.labels < len(CLASSES)]
         assert 0 < len(labelled) < len(live)
         assert_same_rows(method.judge(CLEAN).found, labelled, rtol=5e-3, atol=2e-3)

@@ -3,10 +3,10 @@
 import pytest
 
 from yolov8_uq import Detections, Predictor, load_model
+from yolov8_uq.commands.calibrate import CalibrateConfig, calibrate
 from yolov8_uq.data.corruptions import Condition, corrupt
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.metrics.coco_map import coco_map
-from yolov8_uq.study.calibrate import CalibrateConfig, calibrate
 from yolov8_uq.study.config import StudyConfig
 from yolov8_uq.study.evaluate import evaluate
 

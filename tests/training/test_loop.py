@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.builders import blotches, lively_model
 from tests.training.conftest import assert_identical, weights_of
 from yolov8_uq import InputError, MCDropout, Predictor, load_model, save_model
-from yolov8_uq.cli.arguments import parse
+from yolov8_uq.commands.arguments import parse
 from yolov8_uq.data.scenes import CLASSES, write_scenes
 from yolov8_uq.model.dropout import DropoutSettings
 from yolov8_uq.settings import plain
@@ -26,7 +26,7 @@ from yolov8_uq.uncertainty.methods import MethodConfig
 
 KILLED_WHILE_SAVING = """
 import os, pathlib, signal, sys, torch
-from yolov8_uq.cli.main import main
+from yolov8_uq.commands.main import main
 rename, saves = pathlib.Path.replace, []
 def die_half_way_through_the_second(partial, path):
     saves.append(path.name)

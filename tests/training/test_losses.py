@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.builders import assert_same_rows, lively_model, make_truth
-from yolov8_uq.boxes import from_xywh
+from yolov8_uq.ops.boxes import from_xywh
 from yolov8_uq.structures import Targets
 from yolov8_uq.training.assigner import assign
 from yolov8_uq.training.losses import (

@@ -14,7 +14,7 @@ from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.data.loader import TrainingBatches
 from yolov8_uq.data.scenes import CLASSES
 from yolov8_uq.hardware import World
-from yolov8_uq.model.epistemic import Distilled
+from yolov8_uq.model.uncertainty_heads import Distilled
 from yolov8_uq.seeding import seeded
 from yolov8_uq.training.initial import initial_model
 from yolov8_uq.training.loop import train

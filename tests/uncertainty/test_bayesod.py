@@ -7,7 +7,7 @@ import torch
 from tests.builders import blotches, make_samples
 from yolov8_uq import FusionConfig, Predictor
 from yolov8_uq.uncertainty.bayesod import merge_anchors
-from yolov8_uq.uncertainty.nms import suppress
+from yolov8_uq.uncertainty.suppression import suppress
 
 
 @pytest.mark.parametrize("multi_label", [False, True])

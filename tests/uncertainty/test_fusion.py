@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from tests.builders import assert_same_rows, make_samples
 from yolov8_uq import FusionConfig
-from yolov8_uq.boxes import iou
+from yolov8_uq.ops.boxes import iou
 from yolov8_uq.structures import Samples
 from yolov8_uq.uncertainty.fusion import THESIS_FUSION as THESIS
 from yolov8_uq.uncertainty.fusion import cluster_faults, fuse
-from yolov8_uq.uncertainty.nms import suppress
 from yolov8_uq.uncertainty.rules import matching
+from yolov8_uq.uncertainty.suppression import suppress
 
 DEFAULT = FusionConfig()
 BOX = [0, 0, 100, 100]

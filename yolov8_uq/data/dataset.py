@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yolov8_uq.boxes import area, clip
 from yolov8_uq.data.images import Pixels, read_image, read_size
 from yolov8_uq.errors import InputError, require
 from yolov8_uq.files import file_digest
+from yolov8_uq.ops.boxes import area, clip
 from yolov8_uq.structures import Truth
 
 MAX_BOXES_PER_IMAGE = 20_000

@@ -1,5 +1,6 @@
 """Fitting an image to the network's input without changing its aspect ratio."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor
 
 from yolov8_uq.data.images import Pixels
-from yolov8_uq.model.spec import padded_size
+from yolov8_uq.errors import require
 
 GREY = 114
+MAX_IMAGE_SIZE = 8192
+_MULTIPLE = 32  # the coarsest stride of most detectors
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,18 @@ class Letterbox:
         canvas = np.full((self.padded[1], self.padded[0], 3), GREY, np.uint8)
         canvas[top : top + height, left : left + width] = self.resize(pixels)
         return canvas
+
+
+def check_image_size(size: int) -> None:
+    require(
+        2 * _MULTIPLE <= size <= MAX_IMAGE_SIZE and size % _MULTIPLE == 0,
+        f"image_size must be a multiple of 32 from 64 to {MAX_IMAGE_SIZE}, not {size}",
+    )
+
+
+def padded_size(size: int) -> int:
+    """The next size that every stride divides."""
+    return math.ceil(size / _MULTIPLE) * _MULTIPLE
 
 
 def network_input(pixels: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

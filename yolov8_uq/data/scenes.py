@@ -1,4 +1,4 @@
-"""Generated scenes whose uncertainty is known, as an instrument to test a method with.
+"""Generated scenes whose uncertainty is known, to test a method with.
 
 Red discs and green squares are the two classes. Beside plain ones there are three kinds of object:
 

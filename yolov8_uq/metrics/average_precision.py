@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from yolov8_uq.metrics.bootstrap import Bootstrap, Estimate
-from yolov8_uq.metrics.matching import Matcher
+from yolov8_uq.ops.groups import sort_within, top_within
+from yolov8_uq.ops.matching import Matcher
 from yolov8_uq.structures import Boxes, Truth
-from yolov8_uq.uncertainty.segments import sort_within, top_within
 
 _IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10).tolist()
 _RECALLS = torch.from_numpy(np.linspace(0, 1, 101))

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from yolov8_uq.calibration.spread import EdgeSpread
 from yolov8_uq.metrics.bootstrap import Bootstrap, Estimate
-from yolov8_uq.uncertainty.spread import EdgeSpread
 
 LEVELS = (0.5, 0.9, 0.95)
 _DRAWS = 256

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from yolov8_uq.boxes import area, to_corner_and_size
+from yolov8_uq.ops.boxes import area, to_corner_and_size
 from yolov8_uq.structures import Boxes, Truth
 
 Backend = Literal["hotcoco", "pycocotools"]

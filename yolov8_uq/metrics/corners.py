@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from yolov8_uq.boxes import variances
+from yolov8_uq.ops.boxes import variances
 from yolov8_uq.structures import Detections
 
 _INSET_PX = 0.5

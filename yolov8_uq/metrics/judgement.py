@@ -6,13 +6,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from yolov8_uq.boxes import area, relative_variance, variances
+from yolov8_uq.calibration import Calibration
+from yolov8_uq.calibration.features import edge_features
+from yolov8_uq.calibration.spread import EdgeSpread
 from yolov8_uq.data.dataset import Dataset
-from yolov8_uq.metrics.matching import CORRECT_IOU, Matcher, Matches
+from yolov8_uq.ops.boxes import area, relative_variance, variances
+from yolov8_uq.ops.matching import CORRECT_IOU, Matcher, Matches
 from yolov8_uq.structures import MEASURES, Detections
-from yolov8_uq.uncertainty.calibration import Calibration
-from yolov8_uq.uncertainty.calibration.features import edge_features
-from yolov8_uq.uncertainty.spread import EdgeSpread
 
 SIZE_BASELINE_SHARE = 0.05
 """Without a calibration to fit it, the size baseline's sigma is this share of the side."""

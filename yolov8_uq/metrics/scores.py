@@ -6,12 +6,12 @@ interval. Detections in a crowd count as detections, but neither as right nor as
 
 from collections.abc import Callable
 
-from yolov8_uq.boxes import area, diameter
 from yolov8_uq.metrics.bootstrap import Bootstrap, Estimate
 from yolov8_uq.metrics.box_scores import box_scores
 from yolov8_uq.metrics.calibration_error import dece, laece
 from yolov8_uq.metrics.judgement import Judgement
 from yolov8_uq.metrics.ranking import Ranking
+from yolov8_uq.ops.boxes import area, diameter
 from yolov8_uq.structures import MEASURES, CalibratedDetections
 
 Scores = dict[str, Estimate]

@@ -7,17 +7,14 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from yolov8_uq.boxes import edge_covariance
 from yolov8_uq.errors import require
-from yolov8_uq.model.aleatoric import AleatoricHead
-from yolov8_uq.model.backbone import Backbone
 from yolov8_uq.model.blocks import ConvBlock, cast_convolutions
 from yolov8_uq.model.dropout import KINDS, DropoutConfig
-from yolov8_uq.model.epistemic import EpistemicHead
-from yolov8_uq.model.head import Head
-from yolov8_uq.model.neck import Neck
+from yolov8_uq.model.head import Head, HeadOutput
 from yolov8_uq.model.spec import SCALES, ModelSpec
-from yolov8_uq.structures import HeadOutput
+from yolov8_uq.model.trunk import Backbone, Neck
+from yolov8_uq.model.uncertainty_heads import AleatoricHead, EpistemicHead
+from yolov8_uq.ops.boxes import edge_covariance
 
 # A site means every convolution block in the module of that name, except that the thesis's
 # "neck" means only the neck's three outputs.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,35 @@ from torch import Tensor, nn
 
 from yolov8_uq.model.blocks import ConvBlock, linear
 from yolov8_uq.model.spec import DFL_BINS, STRIDES
-from yolov8_uq.structures import HeadOutput
+from yolov8_uq.ops.rows import Rows
+
+
+@dataclass(frozen=True, eq=False)
+class HeadOutput(Rows):
+    """What the detector says at each anchor. The leading dimensions are [B, A] or [N]."""
+
+    class_logits: Tensor  # [..., C]
+    box_logits: Tensor  # [..., 4, R] over the distance to the left, top, right and bottom edges
+    box_features: Tensor  # [..., F] the box tower's last hidden layer
+    anchors_px: Tensor  # [..., 2] x, y
+    strides: Tensor  # [..., 1] px per grid unit
+
+    def boxes_px(self) -> Tensor:
+        """The boxes at the mean of each edge's distribution, [..., 4]."""
+        probs, bins = self._distribution()
+        reach_px = (probs * bins).sum(-1) * self.strides
+        near, far = self.anchors_px - reach_px[..., :2], self.anchors_px + reach_px[..., 2:]
+        return torch.cat([near, far], dim=-1)
+
+    def dfl_variance_grid(self) -> Tensor:
+        """The variance of each edge's distribution, [..., 4] (thesis 4.1.3)."""
+        probs, bins = self._distribution()
+        mean = (probs * bins).sum(-1, keepdim=True)
+        return (probs * (bins - mean).square()).sum(-1)
+
+    def _distribution(self) -> tuple[Tensor, Tensor]:
+        probs = self.box_logits.float().softmax(-1)
+        return probs, torch.arange(probs.shape[-1], dtype=probs.dtype, device=probs.device)
 
 
 class Dense(NamedTuple):

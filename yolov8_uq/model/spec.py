@@ -1,17 +1,16 @@
 """Everything needed to rebuild a detector, apart from its weights."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from yolov8_uq.boxes import Coordinates
+from yolov8_uq.data.letterbox import check_image_size
 from yolov8_uq.errors import require
 from yolov8_uq.model.dropout import DropoutConfig
+from yolov8_uq.ops.boxes import Coordinates
 
 Size = Literal["n", "s", "m", "l", "x"]
 STRIDES = (8, 16, 32)
 DFL_BINS = 16
-MAX_IMAGE_SIZE = 8192
 
 
 class Scale(NamedTuple):
@@ -52,15 +51,3 @@ class ModelSpec:
         require(self.classes, "a model needs at least one class")
         require(self.size in SCALES, f"size must be one of {', '.join(SCALES)}, not {self.size!r}")
         check_image_size(self.image_size)
-
-
-def check_image_size(size: int) -> None:
-    require(
-        2 * STRIDES[-1] <= size <= MAX_IMAGE_SIZE and size % STRIDES[-1] == 0,
-        f"image_size must be a multiple of 32 from 64 to {MAX_IMAGE_SIZE}, not {size}",
-    )
-
-
-def padded_size(size: int) -> int:
-    """The next size that every stride divides."""
-    return math.ceil(size / STRIDES[-1]) * STRIDES[-1]

@@ -10,8 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
+from yolov8_uq.data.letterbox import MAX_IMAGE_SIZE, padded_size
 from yolov8_uq.errors import InputError, require
-from yolov8_uq.model.spec import DFL_BINS, MAX_IMAGE_SIZE, SCALES, ModelSpec, padded_size
+from yolov8_uq.model.spec import DFL_BINS, SCALES, ModelSpec
 
 _EXPECTED_CLASSES = re.compile(r"(ultralytics|torch\.nn\.modules|pathlib|numpy|argparse)\.")
 _LAYERS = {

@@ -1,1 +1,1 @@
-"""The jobs that put the parts together: evaluate, calibrate, predict, report and the demo."""
+"""A study: several methods under several conditions, sampled, stored and scored."""

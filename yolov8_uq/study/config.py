@@ -7,9 +7,10 @@ from typing import Literal
 from yolov8_uq.data.corruptions import SEVERITIES, Condition, conditions
 from yolov8_uq.errors import require
 from yolov8_uq.metrics.coco_map import Backend
+from yolov8_uq.predictor import PipelineConfig
 from yolov8_uq.settings import part_of, several
 from yolov8_uq.uncertainty.fusion import FusionConfig
-from yolov8_uq.uncertainty.methods import MethodConfig, PredictorJob
+from yolov8_uq.uncertainty.methods import MethodConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +20,7 @@ class StudyMethod(MethodConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StudyConfig(PredictorJob):
+class StudyConfig(PipelineConfig):
     """Score methods on clean and corrupted images. Run the same command again to resume."""
 
     data: Path
@@ -55,14 +56,14 @@ class StudyConfig(PredictorJob):
             "with methods, each method takes its own weights, dropout, samples and calibration",
         )
 
-    def jobs(self) -> dict[str, PredictorJob]:
+    def pipelines(self) -> dict[str, PipelineConfig]:
         """Each method's complete settings, by name. The name is empty where none was given."""
-        own = part_of(self, PredictorJob)
-        jobs = {
+        own = part_of(self, PipelineConfig)
+        pipelines = {
             name: replace(own, **vars(replace(method, fusion=method.fusion or self.fusion)))
             for name, method in self.methods.items()
         }
-        return jobs or {self.name or "": own}
+        return pipelines or {self.name or "": own}
 
     def conditions(self) -> list[Condition]:
         return conditions(several(self.corruptions), several(self.severities))

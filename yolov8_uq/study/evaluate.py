@@ -17,6 +17,7 @@ from yolov8_uq.files import check_folder
 from yolov8_uq.hardware import World, resolve_device
 from yolov8_uq.metrics.bootstrap import Bootstrap
 from yolov8_uq.metrics.regions import true_regions
+from yolov8_uq.predictor import PipelineConfig, Predictor
 from yolov8_uq.provenance import record_run
 from yolov8_uq.study.config import StudyConfig
 from yolov8_uq.study.results import comparisons_table, results_table, write_table
@@ -24,8 +25,6 @@ from yolov8_uq.study.sampling import fill_stores
 from yolov8_uq.study.scoring import score_method
 from yolov8_uq.study.store import SampleStore
 from yolov8_uq.study.study import Method, Study
-from yolov8_uq.uncertainty.methods import PredictorJob
-from yolov8_uq.uncertainty.predictor import Predictor
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,9 @@ def evaluate(config: StudyConfig, world: World | None = None) -> pd.DataFrame:
     dataset = load_dataset(config.data, config.split)
     log.info("Scoring on %s", dataset.summary())
     chunks, digests = Chunks(dataset), dataset.image_digests()
-    prepared = [_prepare(*named, config.out, chunks, digests) for named in config.jobs().items()]
+    prepared = [
+        _prepare(*named, config.out, chunks, digests) for named in config.pipelines().items()
+    ]
     methods = [method for method, _ in prepared]
     study = Study(config.out, config.data, config.split, dataset, config.conditions(), methods)
 
@@ -92,7 +93,7 @@ def _check_out(config: StudyConfig) -> None:
 
 
 def _prepare(
-    name: str, settings: PredictorJob, out: Path, chunks: Chunks, digests: list[str]
+    name: str, settings: PipelineConfig, out: Path, chunks: Chunks, digests: list[str]
 ) -> tuple[Method, Predictor]:
     predictor, dataset = settings.predictor(), chunks.dataset
     kind = type(predictor.sampler).__name__

@@ -12,7 +12,7 @@ from yolov8_uq.files import write_text
 from yolov8_uq.metrics.bootstrap import Estimate, summarise
 from yolov8_uq.metrics.scores import Scores
 from yolov8_uq.structures import MEASURES
-from yolov8_uq.study.text import csv_text, from_csv_text
+from yolov8_uq.text import csv_text, from_csv_text
 
 AllScores = dict[str, dict[Condition, Scores]]
 

@@ -14,8 +14,8 @@ from yolov8_uq.data.images import Pixels
 from yolov8_uq.data.loader import in_workers
 from yolov8_uq.files import write_text
 from yolov8_uq.hardware import World
+from yolov8_uq.predictor import Predictor
 from yolov8_uq.study.store import SampleStore
-from yolov8_uq.uncertainty.predictor import Predictor
 
 log = logging.getLogger(__name__)
 

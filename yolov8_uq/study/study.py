@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from yolov8_uq.calibration import Calibration
 from yolov8_uq.data.corruptions import Condition
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.errors import require
 from yolov8_uq.files import write_text
 from yolov8_uq.metrics.judgement import Judgement
+from yolov8_uq.predictor import InferenceConfig
 from yolov8_uq.settings import plain
 from yolov8_uq.structures import Detections
 from yolov8_uq.study.store import SampleStore
-from yolov8_uq.uncertainty.calibration import Calibration
 from yolov8_uq.uncertainty.fusion import FusionConfig
-from yolov8_uq.uncertainty.predictor import PredictConfig
 
 VERSION = 1
 
@@ -27,7 +27,7 @@ class Method:
     store: SampleStore
     dataset: Dataset
     """The study's data under this method's classes."""
-    config: PredictConfig
+    config: InferenceConfig
     calibration: Calibration | None
     samples_per_image: int
     aleatoric_source: str
@@ -108,7 +108,7 @@ class Study:
                 name=m["name"],
                 store=SampleStore(folder / m["store"], m["chunks"]),
                 dataset=dataset.with_classes(m["classes"]),
-                config=PredictConfig(
+                config=InferenceConfig(
                     **m["config"] | {"fusion": FusionConfig(**m["config"]["fusion"])}
                 ),
                 calibration=m["calibration"] and Calibration.load(folder / m["calibration"]),

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from yolov8_uq.boxes import complete_iou, from_xywh, to_xywh
-from yolov8_uq.structures import HeadOutput, Rows, Targets
+from yolov8_uq.model.head import HeadOutput
+from yolov8_uq.ops.boxes import complete_iou, from_xywh, to_xywh
+from yolov8_uq.ops.rows import Rows
+from yolov8_uq.structures import Targets
 
 TOP_K = 10
 SCORE_POWER = 0.5

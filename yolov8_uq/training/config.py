@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from yolov8_uq.data.augment import AugmentConfig
+from yolov8_uq.data.letterbox import check_image_size
 from yolov8_uq.errors import require
 from yolov8_uq.hardware import Precision
 from yolov8_uq.model.dropout import DropoutSettings
-from yolov8_uq.model.spec import Size, check_image_size
+from yolov8_uq.model.spec import Size
 from yolov8_uq.settings import plain
 from yolov8_uq.training.losses import AleatoricConfig, LossConfig
 from yolov8_uq.training.optim import OptimizerConfig

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from yolov8_uq.boxes import complete_iou, iou, to_xywh
 from yolov8_uq.errors import require
-from yolov8_uq.model.aleatoric import AleatoricHead
-from yolov8_uq.structures import HeadOutput, Targets
+from yolov8_uq.model.head import HeadOutput
+from yolov8_uq.model.uncertainty_heads import AleatoricHead
+from yolov8_uq.ops.boxes import complete_iou, iou, to_xywh
+from yolov8_uq.structures import Targets
 from yolov8_uq.training.assigner import Assignment
 
 

@@ -64,11 +64,11 @@ def apply_schedule(
     """Set the rates for a point in training; `epoch` counts fractions. No state is kept."""
     lr = config.lr * (1 - (1 - config.final_lr_share) * int(epoch) / epochs)
     warmup_epochs = min(config.warmup_epochs, epochs - 1)
-    warmth = min(1, epoch / warmup_epochs) if warmup_epochs else 1
+    progress = min(1, epoch / warmup_epochs) if warmup_epochs else 1
     for group in optimizer.param_groups:
-        group["lr"] = group["start_lr"] + warmth * (lr - group["start_lr"])
+        group["lr"] = group["start_lr"] + progress * (lr - group["start_lr"])
         if "momentum" in group:
-            group["momentum"] = 0.8 + warmth * (config.momentum - 0.8)
+            group["momentum"] = 0.8 + progress * (config.momentum - 0.8)
 
 
 class MovingAverage:

@@ -14,8 +14,9 @@ from yolov8_uq.errors import require
 from yolov8_uq.hardware import World, resolve_dtype, reuse_freed_memory
 from yolov8_uq.model.blocks import cast_convolutions
 from yolov8_uq.model.detector import Detector
+from yolov8_uq.model.head import HeadOutput
 from yolov8_uq.seeding import derive_seed, seeded
-from yolov8_uq.structures import HeadOutput, Targets
+from yolov8_uq.structures import Targets
 from yolov8_uq.training.assigner import assign
 from yolov8_uq.training.config import TrainConfig
 from yolov8_uq.training.losses import aleatoric_loss, detection_losses

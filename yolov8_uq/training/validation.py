@@ -7,8 +7,8 @@ from yolov8_uq.data.loader import in_workers
 from yolov8_uq.hardware import Precision, World
 from yolov8_uq.metrics.coco_map import coco_map
 from yolov8_uq.model.detector import Detector
+from yolov8_uq.predictor import Predictor
 from yolov8_uq.structures import Boxes
-from yolov8_uq.uncertainty.predictor import Predictor
 
 
 def validate(

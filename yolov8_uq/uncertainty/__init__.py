@@ -1,1 +1,1 @@
-"""From a detector to uncertainty: sample, suppress, cluster, fuse, measure, calibrate."""
+"""From a detector to uncertainty: sample, suppress, fuse and measure."""

@@ -1,4 +1,4 @@
-"""BayesOD (Harakeh et al. 2019; thesis 3.2): the anchors that NMS would discard are evidence.
+"""BayesOD (Harakeh et al. 2019; thesis 3.2): fusing the anchors that NMS would discard.
 
 Each anchor counts as an independent measurement of its object, under a flat prior. Their Gaussians
 multiply, and their class probabilities add up as the counts of a Beta distribution do.
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from yolov8_uq.structures import Samples
-from yolov8_uq.uncertainty.nms import Votes
+from yolov8_uq.uncertainty.suppression import Votes
 
 # Samples reach down to half the confidence threshold, so a box above the threshold has all of
 # these voters, whatever the threshold is.

@@ -6,12 +6,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from yolov8_uq.boxes import Coordinates, iou, variances
 from yolov8_uq.errors import require
+from yolov8_uq.ops.boxes import Coordinates, iou, variances
+from yolov8_uq.ops.groups import top_within
 from yolov8_uq.structures import Boxes, Detections, Samples
 from yolov8_uq.uncertainty.measures import Clusters, Entropy
 from yolov8_uq.uncertainty.rules import RULES
-from yolov8_uq.uncertainty.segments import top_within
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from yolov8_uq.uncertainty.segments import top_within
+from yolov8_uq.ops.groups import top_within
 
 Entropy = Literal["bernoulli", "softmax"]
 

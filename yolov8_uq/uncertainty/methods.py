@@ -1,4 +1,4 @@
-"""From the settings of a command or a study to a predictor."""
+"""From the settings of a command or a study to a sampler."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,8 +6,7 @@ from pathlib import Path
 from yolov8_uq.errors import require
 from yolov8_uq.model.checkpoint import load_model, read_checkpoint
 from yolov8_uq.model.dropout import DropoutSettings
-from yolov8_uq.settings import part_of, several
-from yolov8_uq.uncertainty.predictor import PredictConfig, Predictor
+from yolov8_uq.settings import several
 from yolov8_uq.uncertainty.samplers import Ensemble, MCDropout, Sampler, SinglePass, WeightDraws
 from yolov8_uq.uncertainty.samplers.mc_dropout import DEFAULT_SAMPLES
 from yolov8_uq.uncertainty.samplers.tta import TTA, TTAConfig
@@ -33,20 +32,6 @@ class MethodConfig:
             members = sorted(path.glob("member_*"), key=lambda run: (len(run.name), run.name))
             files += map(checkpoint_of, members or [path])
         return files
-
-
-@dataclass(frozen=True, kw_only=True)
-class PredictorJob(PredictConfig, MethodConfig):
-    """The settings that every command with a predictor has."""
-
-    device: str = "auto"
-    """auto, cpu, cuda or cuda:N."""
-
-    def predictor(self) -> Predictor:
-        config = part_of(self, PredictConfig)
-        return Predictor(
-            build_sampler(self), config, calibration=self.calibration, device=self.device
-        )
 
 
 def build_sampler(method: MethodConfig) -> Sampler:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from yolov8_uq.ops.clustering import cluster_boxes
+from yolov8_uq.ops.groups import top_within
+from yolov8_uq.ops.overlaps import join_pairs, overlaps_within
 from yolov8_uq.structures import Samples
 from yolov8_uq.uncertainty.bayesod import merge_anchors
-from yolov8_uq.uncertainty.clustering import cluster_boxes
-from yolov8_uq.uncertainty.nms import Merge
-from yolov8_uq.uncertainty.overlaps import join_pairs, overlaps_within
-from yolov8_uq.uncertainty.segments import top_within
+from yolov8_uq.uncertainty.suppression import Merge
 
 # Boxes with different labels are one object only if they all but coincide, so that a rider
 # does not join the motorcycle.
@@ -41,8 +41,8 @@ def matching(samples: Samples, group: Tensor, iou_threshold: float) -> Tensor:
         leads = free.index_fill(0, weak, False)
         offers = leads[strong].nonzero()[:, 0]
         offers = offers[top_within(weak[offers], affinity[offers], 1)]
-        seat = strong[offers] * samples.count + samples.sample[weak[offers]]
-        offers = offers[top_within(seat, affinity[offers], 1)]
+        slot = strong[offers] * samples.count + samples.sample[weak[offers]]
+        offers = offers[top_within(slot, affinity[offers], 1)]
         leader[weak[offers]] = strong[offers]
 
         free = (~leads).index_fill_(0, weak[offers], False)

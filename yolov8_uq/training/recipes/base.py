@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from yolov8_uq.hardware import Precision, World
 from yolov8_uq.model.detector import Detector
-from yolov8_uq.structures import HeadOutput
+from yolov8_uq.model.head import HeadOutput
 
 Draws = dict[str, Tensor]
 """T values [T, ...] for some names of a detector's state dict."""

@@ -11,17 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from yolov8_uq.boxes import iou
 from yolov8_uq.errors import require
-from yolov8_uq.metrics.matching import CORRECT_IOU
 from yolov8_uq.model.detector import Detector
-from yolov8_uq.model.epistemic import EpistemicHead
-from yolov8_uq.structures import Detections, HeadOutput
+from yolov8_uq.model.head import HeadOutput
+from yolov8_uq.model.uncertainty_heads import EpistemicHead
+from yolov8_uq.ops.boxes import iou
+from yolov8_uq.ops.matching import CORRECT_IOU
+from yolov8_uq.predictor import Predictor
+from yolov8_uq.structures import Detections
 from yolov8_uq.training.assigner import assign
 from yolov8_uq.training.recipes.base import Recipe, Run
 from yolov8_uq.uncertainty.methods import MethodConfig, build_sampler
-from yolov8_uq.uncertainty.nms import suppress
-from yolov8_uq.uncertainty.predictor import Predictor
+from yolov8_uq.uncertainty.suppression import suppress
 
 
 @dataclass(frozen=True)

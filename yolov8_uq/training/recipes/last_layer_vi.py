@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from yolov8_uq.errors import require
 from yolov8_uq.model.detector import Detector
-from yolov8_uq.structures import HeadOutput
+from yolov8_uq.model.head import HeadOutput
 from yolov8_uq.training.recipes.base import Draws, Images, Recipe, Run
 from yolov8_uq.training.recipes.last_layers import (
     are_learning,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from yolov8_uq.model.detector import Detector
-from yolov8_uq.structures import HeadOutput
+from yolov8_uq.model.head import HeadOutput
 from yolov8_uq.training.recipes.base import Draws
 
 

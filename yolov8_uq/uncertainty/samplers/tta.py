@@ -7,10 +7,9 @@ from itertools import product
 import torch.nn.functional as F
 from torch import Tensor
 
-from yolov8_uq.data.letterbox import GREY
+from yolov8_uq.data.letterbox import GREY, padded_size
 from yolov8_uq.errors import require
 from yolov8_uq.model.detector import Detector
-from yolov8_uq.model.spec import padded_size
 from yolov8_uq.seeding import derive_seed
 from yolov8_uq.structures import Samples
 from yolov8_uq.uncertainty.samplers.base import Sampler, as_sampler

@@ -1,1 +1,0 @@
-"""The command line: argument parsing and printing, nothing else."""

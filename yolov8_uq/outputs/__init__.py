@@ -1,0 +1,1 @@
+"""What people look at or import: pictures, detection files and the report."""

@@ -1,5 +1,0 @@
-"""Making scores and spreads mean what they say, from labelled images."""
-
-from yolov8_uq.uncertainty.calibration.calibration import Calibration, fit_calibration
-
-__all__ = ["Calibration", "fit_calibration"]
