@@ -12,6 +12,7 @@ from yolov8_uq.data.corruptions import (
     Condition,
     conditions,
     corrupt,
+    corrupted_size,
 )
 
 PIXELS = np.random.default_rng(0).integers(20, 200, (40, 56, 3), dtype=np.uint8)
@@ -37,6 +38,22 @@ def test_each_severity_changes_the_image_repeatably(name):
 @pytest.mark.parametrize("name", ["gaussian_noise", "impulse_noise", "glass_blur"])
 def test_each_image_has_its_own_noise(name):
     assert not np.array_equal(*(corrupt(PIXELS, Condition(name, 2), image) for image in "ab"))
+
+
+@pytest.mark.parametrize("name", ["motion_blur", "gaussian_noise", "brightness"])
+def test_an_enlarged_image_is_corrupted_as_strongly_as_the_original(name):
+    pixels, condition = np.tile(PIXELS[:, :40], (1, 16, 1)), Condition(name, 3)
+    large = pixels.repeat(5, 0).repeat(5, 1)
+    assert np.array_equal(corrupt(large, condition, "a"), corrupt(pixels, condition, "a"))
+    assert corrupt(large, condition, "a", 1280).shape == (80, 1280, 3)
+    assert corrupt(large, CLEAN, "a") is large
+
+
+def test_only_an_image_larger_than_both_640_px_and_the_input_shrinks():
+    assert corrupted_size((640, 480), 96) == (640, 480)
+    assert corrupted_size((1000, 480), 1024) == (1000, 480)
+    assert corrupted_size((3000, 4000), 96) == (480, 640)
+    assert corrupted_size((9000, 2)) == (640, 1)
 
 
 def test_the_grid():

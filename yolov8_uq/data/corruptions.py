@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
 from yolov8_uq.data.images import Pixels
@@ -24,6 +25,7 @@ SEVERITIES = (1, 2, 3, 4, 5)
 _OWN_GENERATOR = ("impulse_noise", "glass_blur")  # which NumPy's global seed does not reach
 _BY_COLOUR = ("brightness", "saturate")  # slow, and blind to where a pixel lies
 _MIN_SIDE = 32
+_BENCHMARK_SIDE = 640  # Severities are given in px, and were chosen for COCO's images.
 
 
 class Condition(NamedTuple):
@@ -47,10 +49,27 @@ def conditions(corruptions: tuple[str, ...], severities: tuple[int, ...]) -> lis
     return [CLEAN, *dict.fromkeys(grid)]
 
 
-def corrupt(pixels: Pixels, condition: Condition, image_name: str) -> Pixels:
-    """Corrupt an image at its original size. The same arguments always give the same pixels."""
+def corrupted_size(size: tuple[int, int], image_size: int = _BENCHMARK_SIDE) -> tuple[int, int]:
+    """The width and height at which an image of `size` is corrupted, for a network's `image_size`.
+
+    Letterboxing a large image after its corruption would average noise and blur away.
+    """
+    scale = min(1, max(_BENCHMARK_SIDE, image_size) / max(size))
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+def corrupt(
+    pixels: Pixels, condition: Condition, image_name: str, image_size: int = _BENCHMARK_SIDE
+) -> Pixels:
+    """Shrink an image to its `corrupted_size` and corrupt it. A clean image stays as it is.
+
+    The same arguments always give the same pixels.
+    """
     if condition == CLEAN:
         return pixels
+    size = pixels.shape[1], pixels.shape[0]
+    if (smaller := corrupted_size(size, image_size)) != size:
+        pixels = np.asarray(cv2.resize(pixels, smaller, interpolation=cv2.INTER_AREA), np.uint8)
     if condition.corruption not in _BY_COLOUR:
         return _apply(pixels, condition, image_name)
     codes = pixels.astype(np.int32) @ np.array([1, 1 << 8, 1 << 16], np.int32)

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yolov8_uq.data.images import Pixels, read_image, read_size
+from yolov8_uq.data.images import Pixels, pixel_digest, read_image, read_size
 from yolov8_uq.errors import InputError, require
 from yolov8_uq.files import file_digest
+from yolov8_uq.hardware import in_threads
 from yolov8_uq.ops.boxes import area, clip
 from yolov8_uq.structures import Truth
 
@@ -57,6 +58,8 @@ class Dataset:
     sizes: Tensor  # [images, 2] width, height
     starts: np.ndarray  # [images + 1] each image's rows of `truth`
     truth: Truth
+    white_level: int | None = None
+    """The value of white in 16-bit images."""
 
     @classmethod
     def from_records(
@@ -108,7 +111,7 @@ class Dataset:
         return width, height
 
     def image(self, index: int) -> Pixels:
-        pixels = read_image(str(self.paths[index]))
+        pixels = read_image(str(self.paths[index]), self.white_level)
         self._check_size(index, (pixels.shape[1], pixels.shape[0]))
         return pixels
 
@@ -178,7 +181,11 @@ class Dataset:
 
     def image_digests(self) -> list[str]:
         """A short name for the contents of each image file."""
-        return [file_digest(Path(path)) for path in self.paths.tolist()]
+        return in_threads(file_digest, map(Path, self.paths.tolist()))
+
+    def pixel_digests(self) -> list[str]:
+        """A short name for each image's decoded pixels, which a lossless copy has too."""
+        return in_threads(lambda index: pixel_digest(self.image(index)), range(len(self)))
 
     def summary(self) -> str:
         backgrounds = int((np.diff(self.starts) == 0).sum())

@@ -1,11 +1,13 @@
 """Annotation formats. To add one, write a module like these and list it in `FORMATS`."""
 
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.formats import coco, voc, yolo
+from yolov8_uq.data.images import check_white_level
 from yolov8_uq.errors import InputError, require
 
 FORMATS: list[Any] = [coco, yolo, voc]
@@ -14,8 +16,11 @@ FORMATS: list[Any] = [coco, yolo, voc]
 _VALIDATION = ("val", "valid", "validation")
 
 
-def find_split(path: str | PathLike[str], split: str) -> Dataset | None:
+def find_split(
+    path: str | PathLike[str], split: str, white_level: int | None = None
+) -> Dataset | None:
     """One split of the data set at `path`, or None if the data set has no such split."""
+    check_white_level(white_level)
     path = Path(path)
     require(path.exists(), f"{path}: no such data set")
     for format in FORMATS:
@@ -25,7 +30,7 @@ def find_split(path: str | PathLike[str], split: str) -> Dataset | None:
                 return None
             dataset: Dataset = format.read(path, name)
             dataset.check_files()
-            return dataset
+            return replace(dataset, white_level=white_level)
     near = [*path.resolve().parents[:2], *sorted(path.glob("*/"))[:100]]
     roots = [root for root in near if any(format.find_splits(root) for format in (coco, yolo))]
     raise InputError(
@@ -34,9 +39,9 @@ def find_split(path: str | PathLike[str], split: str) -> Dataset | None:
     )
 
 
-def load_dataset(path: str | PathLike[str], split: str) -> Dataset:
+def load_dataset(path: str | PathLike[str], split: str, white_level: int | None = None) -> Dataset:
     """One split of a `data.yaml`, a COCO JSON file, or the root of a COCO, YOLO or VOC data set."""
-    dataset = find_split(path, split)
+    dataset = find_split(path, split, white_level)
     if dataset is None:
         names = next(filter(None, (format.find_splits(Path(path)) for format in FORMATS)))
         raise InputError(f"{path}: has no split named {split!r}, only {', '.join(names)}")
