@@ -1,9 +1,7 @@
 """Where the work runs: the device, its precision, and the other processes under torchrun."""
 
-import ctypes
 import gc
 import os
-import platform
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -56,18 +54,6 @@ def in_threads(function: Callable[..., T], *arguments: Iterable[Any]) -> list[T]
     """`map` over as many threads as torch has, for image work that releases the GIL."""
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         return list(pool.map(function, *arguments))
-
-
-def reuse_freed_memory() -> None:
-    """Have glibc keep freed memory for the next batch instead of returning it to the kernel.
-
-    Otherwise every large tensor is mapped and zeroed afresh, which takes a third of a CPU's time.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
 
 
 @dataclass(frozen=True)

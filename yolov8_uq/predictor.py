@@ -19,11 +19,12 @@ from yolov8_uq.calibration import Calibration
 from yolov8_uq.data.images import ImageSource, Pixels, read_image
 from yolov8_uq.data.letterbox import Letterbox, check_image_size, network_input
 from yolov8_uq.errors import require
-from yolov8_uq.hardware import Precision, resolve_device, resolve_dtype, reuse_freed_memory
+from yolov8_uq.hardware import Precision, resolve_device, resolve_dtype
 from yolov8_uq.model.blocks import cast_convolutions
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.ops.boxes import area, clip
 from yolov8_uq.ops.groups import sort_within
+from yolov8_uq.process import exact_float32, reusing_freed_memory
 from yolov8_uq.seeding import derive_seed
 from yolov8_uq.settings import part_of
 from yolov8_uq.structures import Boxes, Detections, Samples
@@ -93,8 +94,6 @@ class Predictor:
     ) -> None:
         self.config = replace(config or InferenceConfig(), **settings)
         self.device = resolve_device(device)
-        if self.device.type == "cpu":
-            reuse_freed_memory()
         self.dtype = resolve_dtype(self.config.precision, self.device)
         sampler = copy.deepcopy(source) if isinstance(source, Sampler) else as_sampler(source)
         self.sampler = cast_convolutions(sampler.to(self.device), self.dtype)
@@ -146,6 +145,8 @@ class Predictor:
             del window  # before the next is read
 
     @torch.no_grad()
+    @reusing_freed_memory()
+    @exact_float32()
     def sample(self, images: Sequence[Pixels]) -> Samples:
         """Each sample's boxes after NMS, in the images' own pixels."""
         threshold = self.config.fusion.sample_threshold(self.fusion_confidence)
@@ -154,6 +155,8 @@ class Predictor:
         return Samples.merge(parts)
 
     @torch.no_grad()
+    @reusing_freed_memory()
+    @exact_float32()
     def sample_for_map(self, images: Sequence[Pixels]) -> tuple[Samples, Boxes]:
         """`sample`, and from the same passes the fused low-scoring boxes that mAP is taken on."""
         threshold = self.config.fusion.sample_threshold(self.fusion_confidence)

@@ -8,6 +8,7 @@ from importlib import import_module
 
 from yolov8_uq import __version__
 from yolov8_uq.errors import InputError
+from yolov8_uq.process import reusing_freed_memory
 
 COMMANDS = {
     "train": "Train a detector or an ensemble, or resume one.",
@@ -33,7 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if name not in COMMANDS:
             raise InputError(f"no command named {name!r}; choose from {', '.join(COMMANDS)}")
-        import_module(f"yolov8_uq.commands.{name}").main(rest)
+        with reusing_freed_memory():
+            import_module(f"yolov8_uq.commands.{name}").main(rest)
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -18,6 +18,7 @@ from yolov8_uq.hardware import World, resolve_device
 from yolov8_uq.metrics.bootstrap import Bootstrap
 from yolov8_uq.metrics.regions import true_regions
 from yolov8_uq.predictor import PipelineConfig, Predictor
+from yolov8_uq.process import reusing_freed_memory
 from yolov8_uq.provenance import record_run
 from yolov8_uq.study.config import StudyConfig
 from yolov8_uq.study.results import comparisons_table, results_table, write_table
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 _DEFAULT_NAMES = {"SinglePass": "single", "MCDropout": "mc_dropout", "WeightDraws": "weight_draws"}
 
 
+@reusing_freed_memory()
 def evaluate(config: StudyConfig, world: World | None = None) -> pd.DataFrame:
     """Run or resume a study. Returns the rows of `results.csv`."""
     world = world or World(resolve_device(config.device))

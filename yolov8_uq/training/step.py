@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from yolov8_uq.data.letterbox import network_input
 from yolov8_uq.data.loader import Batch
 from yolov8_uq.errors import require
-from yolov8_uq.hardware import World, resolve_dtype, reuse_freed_memory
+from yolov8_uq.hardware import World, resolve_dtype
 from yolov8_uq.model.blocks import cast_convolutions
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.model.head import HeadOutput
@@ -68,10 +68,6 @@ class Learner:
         steps_per_epoch: int,
     ) -> None:
         self.config, self.world, self.steps_per_epoch = config, world, steps_per_epoch
-        if world.device.type == "cpu":
-            reuse_freed_memory()
-        else:
-            torch.backends.cudnn.benchmark = True  # Every batch has the same shape.
         self.model = cast_convolutions(model.to(world.device))
         if config.sync_batchnorm:
             require(world.device.type == "cuda", "sync_batchnorm works only on GPUs")
