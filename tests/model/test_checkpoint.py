@@ -17,7 +17,7 @@ def test_a_checkpoint_rebuilds_the_model_from_tensors_and_plain_values(tmp_path)
         classes=("ü", "=1"), category_ids=(7, "x"), aleatoric="xywh", dropout=dropout
     )
     save_model(model, tmp_path / "m.pt")
-    assert torch.load(tmp_path / "m.pt", weights_only=True)["version"] == 1
+    assert torch.load(tmp_path / "m.pt", weights_only=True)["version"] == 2
 
     stream = torch.get_rng_state()
     loaded = load_model(tmp_path / "m.pt")

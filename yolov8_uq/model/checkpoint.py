@@ -20,13 +20,16 @@ from yolov8_uq.model.ultralytics import convert_ultralytics, stand_ins
 from yolov8_uq.seeding import seeded
 
 FORMAT = "yolov8_uq.checkpoint"
-VERSION = 1
+VERSION = 2
 
 
 def save_model(
-    model: Detector, path: str | PathLike[str], training: dict[str, Any] | None = None
+    model: Detector,
+    path: str | PathLike[str],
+    training: dict[str, Any] | None = None,
+    run: dict[str, Any] | None = None,
 ) -> None:
-    """Write `model` atomically, with whatever a trainer needs in order to resume."""
+    """Write `model` atomically, with a trainer's own state and its public `RunFacts`."""
     checkpoint = {
         "format": FORMAT,
         "version": VERSION,
@@ -34,6 +37,7 @@ def save_model(
         "weights": model.state_dict(),
         "draws": model.draws,
         "training": training,
+        "run": run,
     }
     torch.save(checkpoint, whole := io.BytesIO())  # Torch would hide a full disk's error.
     with atomic_write(Path(path)) as file:
@@ -74,6 +78,10 @@ def read_checkpoint(path: Path, lazily: bool = False) -> dict[str, Any]:
     if checkpoint.get("format") == FORMAT:
         version = checkpoint["version"]
         require(version <= VERSION, f"{path}: format version {version} needs a newer yolov8_uq")
+        if version == 1 and (training := checkpoint.get("training")):
+            history, epochs = training["history"], training["identity"]["epochs"]
+            finished = len(history) == epochs
+            checkpoint["run"] = {"history": history, "epochs": epochs, "finished": finished}
     return checkpoint
 
 

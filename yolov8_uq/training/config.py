@@ -99,13 +99,16 @@ class TrainConfig(Recipes):
         return default if self.epochs is None else self.epochs
 
     def runs(self) -> list[Self]:
-        """The single runs that these settings ask for."""
-        if self.members == 1:
-            return [replace(self, member=None)]
-        return [
-            replace(self, out=self.out / f"member_{i}", seed=self.seed + i, members=1, member=None)
-            for i in (range(self.members) if self.member is None else [self.member])
-        ]
+        """These settings once for each member that they ask for."""
+        chosen = range(self.members) if self.member is None else [self.member]
+        return [replace(self, member=member) for member in chosen]
+
+    def alone(self) -> Self:
+        """The settings of `member` as a run of its own."""
+        if self.members == 1 or self.member is None:
+            return replace(self, member=None)
+        out, seed = self.out / f"member_{self.member}", self.seed + self.member
+        return replace(self, out=out, seed=seed, members=1, member=None)
 
     def decisive(self) -> dict[str, Any]:
         """The settings that decide the result, under their dotted names."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice, product
+from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 
 import torch
@@ -20,6 +21,8 @@ from yolov8_uq.data.loader import Batch, TrainingBatches, default_workers, in_wo
 from yolov8_uq.errors import InputError, require
 from yolov8_uq.files import check_folder
 from yolov8_uq.hardware import World, resolve_device
+from yolov8_uq.model.runs import checkpoint_of
+from yolov8_uq.process import attribute_set, reusing_freed_memory
 from yolov8_uq.provenance import record_run
 from yolov8_uq.seeding import derive_seed, seeded
 from yolov8_uq.training.config import TrainConfig
@@ -28,7 +31,6 @@ from yolov8_uq.training.recipes.base import Run
 from yolov8_uq.training.run_folder import RunFolder
 from yolov8_uq.training.step import Learner
 from yolov8_uq.training.validation import validate
-from yolov8_uq.uncertainty.methods import checkpoint_of
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class DivergedError(InputError):
     """The loss or the weights stopped being finite."""
 
 
+@reusing_freed_memory()
 def train(config: TrainConfig, world: World | None = None) -> list[Path]:
     """Train, resume or skip each run that `config` asks for. Returns their checkpoints."""
     world = world or World(resolve_device(config.device))
@@ -50,7 +53,10 @@ def train(config: TrainConfig, world: World | None = None) -> list[Path]:
     _check_out(config)
     config = replace(config, weights=config.weights and checkpoint_of(config.weights))
     training, validation = _load_data(config)
-    return [_run(run, training, validation, world) for run in config.runs()]
+    # Reading every image takes minutes on a large data set, so training does not wait for it.
+    with ThreadPool(1) as background:
+        digests = background.apply_async(training.image_digests if world.is_main else list)
+        return [_run(run, training, digests, validation, world) for run in config.runs()]
 
 
 def _check_out(config: TrainConfig) -> None:
@@ -78,7 +84,15 @@ def _load_data(config: TrainConfig) -> tuple[Dataset, Dataset | None]:
     return training, validation
 
 
-def _run(config: TrainConfig, training: Dataset, validation: Dataset | None, world: World) -> Path:
+def _run(
+    config: TrainConfig,
+    training: Dataset,
+    digests: AsyncResult[list[str]],
+    validation: Dataset | None,
+    world: World,
+) -> Path:
+    place = (config.member, config.members) if config.members > 1 else (None, None)
+    config = config.alone()
     model = initial_model(config, training)
     training = training.with_classes(model.spec.classes)
     validation = validation and validation.with_classes(model.spec.classes)
@@ -92,7 +106,7 @@ def _run(config: TrainConfig, training: Dataset, validation: Dataset | None, wor
     with seeded(derive_seed(config.seed, "recipe")):
         recipe = config.recipe(model, run)
     learner = Learner(model, recipe, config, world, batches.steps_per_epoch)
-    folder = RunFolder(config, training, recipe)
+    folder = RunFolder(config, training, digests, recipe, *place)
 
     with ExitStack() as stack:
         if world.is_main:
@@ -120,7 +134,8 @@ def _run(config: TrainConfig, training: Dataset, validation: Dataset | None, wor
         workers = default_workers(world.device) if config.workers is None else config.workers
         stream = _stream(batches, learner.steps_taken, config.accumulate, world, workers)
         for epoch in range(done + 1, epochs + 1):
-            results = _epoch(learner, stream, f"epoch {epoch}/{epochs}")
+            with attribute_set(torch.backends.cudnn, "benchmark", True):  # Batches have one shape.
+                results = _epoch(learner, stream, f"epoch {epoch}/{epochs}")
             recipe.after_epoch(model, epoch)
             if epoch == epochs:
                 _store_draws(learner, replace(batches, shards=1))

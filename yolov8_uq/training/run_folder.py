@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Iterator
 from contextlib import contextmanager
+from multiprocessing.pool import AsyncResult
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -11,6 +12,7 @@ from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.errors import InputError, require
 from yolov8_uq.files import atomic_text, file_digest
 from yolov8_uq.model.checkpoint import read_checkpoint, save_model
+from yolov8_uq.model.runs import RunFacts
 from yolov8_uq.settings import differences
 from yolov8_uq.training.config import TrainConfig
 from yolov8_uq.training.recipes.base import Recipe
@@ -20,12 +22,22 @@ from yolov8_uq.training.step import Learner
 class RunFolder:
     """A run resumes only if its `identity`, all that decides the result, is unchanged."""
 
-    def __init__(self, config: TrainConfig, dataset: Dataset, recipe: Recipe) -> None:
+    def __init__(
+        self,
+        config: TrainConfig,
+        dataset: Dataset,
+        digests: AsyncResult[list[str]],
+        recipe: Recipe,
+        member: int | None,
+        members: int | None,
+    ) -> None:
         weights = config.weights and file_digest(config.weights)
         recipe_name = f"{type(recipe).__name__} {recipe.identity}".strip()
         inputs = {"data": dataset.fingerprint(), "weights": weights, "recipe": recipe_name}
         self.identity = config.decisive() | inputs
-        self.config = config
+        self.config, self.digests, self.member, self.members = config, digests, member, members
+        source = RunFacts.read(config.weights) if config.weights else None
+        self.earlier_images = source.images if source else []
         self.checkpoint = config.out / "last.pt"
         self.history: list[dict[str, float]] = []
 
@@ -65,7 +77,14 @@ class RunFolder:
             writer = csv.DictWriter(file, list(columns), lineterminator="\n")
             writer.writeheader()
             writer.writerows(self.history)
-        state = {"identity": self.identity, "history": self.history}
-        save_model(
-            learner.average.model, self.checkpoint, {**state, "learner": learner.state_dict()}
+        state: dict[str, Any] = {"identity": self.identity, "history": self.history}
+        facts = RunFacts(
+            history=self.history,
+            epochs=self.config.total_epochs,
+            finished=len(self.history) == self.config.total_epochs,
+            member=self.member,
+            members=self.members,
+            images=sorted({*self.earlier_images, *self.digests.get()}),
         )
+        state["learner"] = learner.state_dict()
+        save_model(learner.average.model, self.checkpoint, state, facts.plain())

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from yolov8_uq.errors import require
-from yolov8_uq.model.checkpoint import load_model, read_checkpoint
+from yolov8_uq.model.checkpoint import load_model
 from yolov8_uq.model.dropout import DropoutSettings
+from yolov8_uq.model.runs import checkpoints_in
 from yolov8_uq.settings import several
 from yolov8_uq.uncertainty.samplers import Ensemble, MCDropout, Sampler, SinglePass, WeightDraws
 from yolov8_uq.uncertainty.samplers.mc_dropout import DEFAULT_SAMPLES
@@ -27,11 +28,7 @@ class MethodConfig:
 
     def checkpoints(self) -> list[Path]:
         require(self.weights, "weights is needed: name a checkpoint, or several for an ensemble")
-        files: list[Path] = []
-        for path in several(self.weights):
-            members = sorted(path.glob("member_*"), key=lambda run: (len(run.name), run.name))
-            files += map(checkpoint_of, members or [path])
-        return files
+        return [file for path in several(self.weights) for file in checkpoints_in(path)]
 
 
 def build_sampler(method: MethodConfig) -> Sampler:
@@ -48,20 +45,6 @@ def build_sampler(method: MethodConfig) -> Sampler:
     if method.tta != TTAConfig():
         sampler = TTA(sampler, method.tta.flip, method.tta.scales)
     return sampler
-
-
-def checkpoint_of(run: Path) -> Path:
-    """A file itself, or a run's checkpoint unless a half-trained model would slip in unnoticed."""
-    if not run.is_dir():
-        return run
-    file = run / "last.pt"
-    if training := read_checkpoint(file, lazily=True).get("training"):
-        done, planned = len(training["history"]), training["identity"]["epochs"]
-        require(
-            done == planned,
-            f"{run}: only {done} of {planned} epochs are done; resume it, or name {file}",
-        )
-    return file
 
 
 def _member(file: Path, method: MethodConfig) -> Sampler:
