@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from tqdm import tqdm
 
 from yolov8_uq.errors import require
 from yolov8_uq.files import atomic_write, write_text
+from yolov8_uq.folders import OutputFolder, claim
 from yolov8_uq.outputs.report import (
     distributions,
     inputs,
@@ -68,16 +70,32 @@ def write_report(config: ReportConfig) -> Path:
     """Returns the page, which needs no other file to be read."""
     folder, *others = several(config.study)
     require(not others, "report takes one study; list several methods in evaluate's config instead")
-    report = ReportData(Study.open(folder, config.data), several(config.sweep))
-    unknown = set(report.swept_names) - set(report.names)
-    require(not unknown, f"{folder}: has no method {sorted(unknown)}, only {report.names}")
     out = config.out or folder / "report"
-    write_table(report.sweeps, out / "sweeps.csv")
-    with matplotlib.rc_context(RC):
-        sections = {
-            title: [_publish(item, out) for make in makers for item in make(report)]
-            for title, makers in tqdm(SECTIONS.items(), "drawing", unit="section", disable=None)
-        }
+    # A report that lies in its study also keeps evaluate from changing the study meanwhile.
+    study_lock = claim(folder) if out.resolve().is_relative_to(folder.resolve()) else nullcontext()
+    with study_lock, claim(out, "index.html", "sweeps.csv") as claimed:
+        report = ReportData(Study.open(folder, config.data), several(config.sweep))
+        unknown = set(report.swept_names) - set(report.names)
+        require(not unknown, f"{folder}: has no method {sorted(unknown)}, only {report.names}")
+        with matplotlib.rc_context(RC):
+            _write(report, claimed)
+    return out / "index.html"
+
+
+def _write(report: ReportData, folder: OutputFolder) -> None:
+    items = [
+        (title, item)
+        for title, makers in tqdm(SECTIONS.items(), "computing", unit="section", disable=None)
+        for make in makers
+        for item in make(report)
+    ]
+    names = {f"{stem}.{kind}" for stem, kinds in (_files(i) for _, i in items) for kind in kinds}
+    folder.check(sorted(names))
+    folder.remove(n for n in set(folder.names()) - names if n.startswith(("figures/", "tables/")))
+    write_table(report.sweeps, folder.path / "sweeps.csv")
+    sections: dict[str, list[dict[str, Any]]] = {}
+    for title, item in tqdm(items, "drawing", disable=None):
+        sections.setdefault(title, []).append(_publish(item, folder.path))
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -89,17 +107,24 @@ def write_report(config: ReportConfig) -> Path:
         styles=method_styles(report.names),
         findings=verdict.findings(report),
         baselines=list(verdict.against_baselines(report)),
-        sections={title: items for title, items in sections.items() if items},
+        sections=sections,
     )
-    write_text(out / "index.html", page)
-    return out / "index.html"
+    write_text(folder.path / "index.html", page)
+
+
+def _files(item: ReportItem) -> tuple[str, list[str]]:
+    """The stem and the suffixes of an item's files."""
+    if isinstance(item.content, Figure):
+        return f"figures/{item.name}", ["pdf", "png"]
+    return f"tables/{item.name}", ["csv", "tex"]
 
 
 def _publish(item: ReportItem, out: Path) -> dict[str, Any]:
     """Write an item's files, and return what the page shows of it."""
-    content, shown = item.content, {"title": item.title, "caption": item.caption}
+    content, (stem, kinds) = item.content, _files(item)
+    shown = {"title": item.title, "caption": item.caption, "stem": stem, "kinds": kinds}
     if isinstance(content, Figure):
-        stem, png = f"figures/{item.name}", io.BytesIO()
+        png = io.BytesIO()
         content.savefig(png, format="png", dpi=170)
         content.set_layout_engine("none")  # Laying out is most of the cost, and is done.
         with atomic_write(out / f"{stem}.png") as file:
@@ -107,13 +132,7 @@ def _publish(item: ReportItem, out: Path) -> dict[str, Any]:
         with atomic_write(out / f"{stem}.pdf") as file:
             content.savefig(file, format="pdf", metadata={"CreationDate": None})
         image = base64.b64encode(png.getvalue()).decode()
-        return shown | {
-            "image": image,
-            "width": round(content.get_figwidth() * 115),
-            "stem": stem,
-            "kinds": ["pdf", "png"],
-        }
-    stem = f"tables/{item.name}"
+        return shown | {"image": image, "width": round(content.get_figwidth() * 115)}
     write_table(content, out / f"{stem}.csv")
     write_text(out / f"{stem}.tex", tables.as_latex(content))
-    return shown | {"rows": tables.as_text(content), "stem": stem, "kinds": ["csv", "tex"]}
+    return shown | {"rows": tables.as_text(content)}
