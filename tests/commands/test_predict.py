@@ -8,11 +8,10 @@ import torch
 from PIL import Image
 from pycocotools.coco import COCO
 
-from tests.builders import blotches, make_boxes, make_detections
+from tests.builders import blotches
 from yolov8_uq import Ensemble, Predictor, load_model
 from yolov8_uq.commands import predict as job
 from yolov8_uq.commands.main import main
-from yolov8_uq.outputs.pictures import draw
 
 
 @pytest.fixture
@@ -94,12 +93,3 @@ def test_images_stream_through(members, tmp_path, monkeypatch):
     assert predict(members[:1], tmp_path, "many", "--pictures", "false", "--confidence", 0.9) == 0
     assert len(most) == 400
     assert max(most) < 100
-
-
-def test_a_band_is_as_wide_as_the_edge_s_90_percent_interval():
-    found = make_detections(
-        make_boxes([[200, 200, 500, 500]], [0.9]), sigma=torch.tensor([20.0, 1, 5, 1])
-    )
-    row = np.asarray(draw(np.zeros((640, 640, 3), np.uint8), found, "abc"))[400].any(1)
-    assert row[:350].sum() == pytest.approx(2 * 1.645 * 20, abs=2)
-    assert row[350:].sum() == pytest.approx(2 * 1.645 * 5, abs=2)

@@ -1,25 +1,37 @@
-"""Drawing detections so that their uncertainty can be read at a glance."""
+"""Drawing detections with thin lines and small marks, so that the photo stays visible."""
 
 import math
-from collections.abc import Sequence
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
+import unicodedata
+from collections.abc import Iterator, Sequence
+from itertools import product
 
+import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from yolov8_uq.calibration.spread import EdgeSpread
 from yolov8_uq.data.images import Pixels
-from yolov8_uq.ops.boxes import variances
-from yolov8_uq.structures import Detections
+from yolov8_uq.ops.boxes import sides, variances
+from yolov8_uq.outputs.fonts import font_for, lettering
+from yolov8_uq.structures import CalibratedDetections, Detections
 
-# Sky blue and orange, from Okabe and Ito's palette for colour-blind readers.
-ALEATORIC, EPISTEMIC, TRUTH = (86, 180, 233), (255, 150, 0), (0, 230, 140)
+Colour = tuple[int, int, int]
+Box = Sequence[float]
+
+# Sky blue, orange and pink stay distinct for colour-blind readers.
+ALEATORIC, EPISTEMIC, MARGIN, TRUTH = (86, 180, 233), (255, 150, 0), (255, 110, 200), (0, 230, 140)
+_KINDS = {"aleatoric": ALEATORIC, "epistemic": EPISTEMIC}
+_INK, _PAPER = (255, 255, 255), (20, 20, 20)
 _SIDE_PX = (640, 1600)
 _LEVEL = 0.9
-_FULL_BAR_NATS = 2 * math.log(2)  # a toss-up between two classes
-_INK, _PAPER = (255, 255, 255), (20, 20, 20)
+_SOLID_SCORE = 0.5
+_FULL_BAR_NATS = 2 * math.log(2)  # two classes that are equally likely
+_LABELS_FRACTION = 0.1  # Labels cover at most this much of a square on the longer side.
+_NOTES = (
+    f"Error bars: {_LEVEL:.0%} interval of an edge.",
+    "Bar under a label: class uncertainty.",
+    f"Dashed: score below {_SOLID_SCORE}.",
+)
 
 
 def draw(
@@ -29,110 +41,158 @@ def draw(
     truth: torch.Tensor | None = None,
     close_up: bool = False,
     epistemic: bool = True,
+    footer: str = "",
 ) -> Image.Image:
-    """Bands show where each edge may lie, and the bar under a label shows doubt about the class."""
+    """Error bars show where each edge may lie, and a label's bar the uncertainty of its class.
+
+    `footer` is written below the legend. A `close_up` has thicker lines and no legend.
+    """
     height, width, _ = pixels.shape
     zoom = min(max(height, width, _SIDE_PX[0]), _SIDE_PX[1]) / max(height, width)
     size = max(1, round(width * zoom)), max(1, round(height * zoom))
     picture = Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR, reducing_gap=2)
-    pen, font = ImageDraw.Draw(picture, "RGBA"), _font(round(max(size) / (18 if close_up else 50)))
+    font_px = round(max(size) / (18 if close_up else 58))
+    pen, line_px = ImageDraw.Draw(picture, "RGBA"), round(font_px / 10)
+
+    fields = found.tensors()
+    kinds = {kind: colour for kind, colour in _KINDS.items() if epistemic or kind != "epistemic"}
+    reaches = {
+        colour: EdgeSpread(variances(fields[f"{kind}_cov"]).sqrt()).half_width(_LEVEL)
+        for kind, colour in kinds.items()
+        if f"{kind}_cov" in fields
+    }
+    legend = [(f"■ {kind} uncertainty", colour) for kind, colour in kinds.items()]
+    if isinstance(found, CalibratedDetections):
+        reaches[MARGIN] = found.margin
+        legend.append((f"■ calibrated {found.level:.0%} margin", MARGIN))
 
     boxes = (found.boxes * zoom).tolist()
-    bands = [
-        (margins, box, colour)
-        for covariance, colour in (
-            (found.aleatoric_cov, ALEATORIC),
-            (found.epistemic_cov, EPISTEMIC),
-        )
-        for margins, box in zip(_margins(covariance, zoom), boxes, strict=True)
+    outlines = [
+        (line, _INK, line_px)
+        for box, score in zip(boxes, found.scores.tolist(), strict=True)
+        for line in _outline(box, dash_px=0 if score >= _SOLID_SCORE else 4 * line_px)
     ]
-    for margins, box, colour in sorted(bands, key=lambda band: -sum(band[0])):
-        _frame(pen, _grown(box, margins, 1), _grown(box, margins, -1), (*colour, 150))
-    for box in boxes:
-        pen.rectangle(box, outline=_INK, width=max(1, round(font.size / 10)))
     for box in [] if truth is None else (truth * zoom).tolist():
-        pen.rectangle(box, outline=TRUTH, width=4)
-    for row in reversed(range(len(found))):
-        text = f"{' '.join(classes[int(found.labels[row])].split())} {found.scores[row]:.2f}"
-        doubt = float(found.aleatoric_class[row]), float(found.epistemic_class[row])
-        _label(pen, font, text, boxes[row], doubt, size[0])
-    return picture if close_up else _with_legend(picture, font, epistemic)
-
-
-def _margins(covariance: torch.Tensor, zoom: float) -> list[list[float]]:
-    return (EdgeSpread(variances(covariance).sqrt()).half_width(_LEVEL) * zoom).tolist()
-
-
-def _grown(box: list[float], margins: list[float], sign: int) -> list[int]:
-    """The box with its edges moved outwards or inwards, but not past its middle."""
-    x1, y1, x2, y2 = (
-        e + sign * out * m for e, m, out in zip(box, margins, (-1, -1, 1, 1), strict=True)
-    )
-    x, y = (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
-    return [round(edge) for edge in (min(x1, x), min(y1, y), max(x2, x), max(y2, y))]
-
-
-def _frame(
-    pen: ImageDraw.ImageDraw, outer: list[int], inner: list[int], colour: tuple[int, ...]
-) -> None:
-    (x1, y1, x2, y2), (left, top, right, bottom) = outer, inner
-    for a, b, c, d in (
-        (x1, y1, x2, top),
-        (x1, bottom, x2, y2),
-        (x1, top, left, bottom),
-        (right, top, x2, bottom),
-    ):
-        if a < c and b < d:
-            pen.rectangle((a, b, c - 1, d - 1), fill=colour)
-
-
-def _label(
-    pen: ImageDraw.ImageDraw,
-    font: ImageFont.FreeTypeFont,
-    text: str,
-    box: list[float],
-    doubt: tuple[float, float],
-    picture_width: int,
-) -> None:
-    unit = font.size / 4
-    width, height = max(pen.textlength(text, font) + 2 * unit, 20 * unit), 6.5 * unit
-    x, y = max(0, min(box[0], picture_width - width)), max(0, box[1] - height)
-    pen.rectangle((x, y, x + width, y + height), fill=(*_PAPER, 200))
-    pen.text((x + unit, y), text, _INK, font)
-    for nats, colour in zip(doubt, (ALEATORIC, EPISTEMIC), strict=True):
-        length = 20 * unit * nats / max(_FULL_BAR_NATS, sum(doubt))
-        if length >= 0.5:
-            pen.rectangle((x, y + 5 * unit, x + length, y + height), fill=colour)
-        x += length
-
-
-def _with_legend(
-    picture: Image.Image, font: ImageFont.FreeTypeFont, epistemic: bool
-) -> Image.Image:
-    entries = [
-        ("■ noise in the data", ALEATORIC),
-        *([("■ model's doubt", EPISTEMIC)] if epistemic else []),
-        ("bands: 90% of each edge; bars: class", _INK),
+        outlines += [(line, TRUTH, line_px) for line in _outline(box)]
+    is_large = (sides(found.boxes * zoom).amin(1) > 4 * font_px).tolist()
+    bars = [
+        (line, colour, line_px + large)
+        for place, (colour, reach) in enumerate(reaches.items())
+        for box, large, edges in zip(boxes, is_large, (reach * zoom).tolist(), strict=True)
+        for line in _error_bars(box, edges, place - (len(reaches) - 1) / 2, 2 * line_px)
     ]
-    gap = font.size
-    width = gap / 2 + sum(font.getlength(text) + gap for text, _ in entries)
-    page = Image.new(
-        "RGB", (max(picture.width, round(width)), picture.height + round(2 * gap)), _PAPER
-    )
-    page.paste(picture, ((page.width - picture.width) // 2, 0))
-    pen, x = ImageDraw.Draw(page), gap / 2
-    for text, colour in entries:
-        pen.text((x, picture.height + gap), text, colour, font, anchor="lm")
-        x += font.getlength(text) + gap
+    _stroke(pen, outlines + bars)
+    _place(picture, _labels(found, classes, font_px), (found.boxes * zoom).numpy())
+    if close_up:
+        return picture
+    notes = [(note, _INK) for note in _NOTES]
+    words = [(word, _INK) for word in footer.split()]
+    return _with_footer(picture, [legend, notes, words], font_px)
+
+
+def _outline(box: Box, dash_px: int = 0) -> list[Box]:
+    """Horizontal and vertical lines, each as x1, y1, x2, y2."""
+
+    def pieces(start: float, stop: float) -> list[tuple[float, float]]:
+        starts = range(round(start), round(stop), 2 * dash_px) if dash_px else ()
+        return [(at, min(at + dash_px, stop)) for at in starts] or [(start, stop)]
+
+    x1, y1, x2, y2 = box
+    across = [(a, y, b, y) for a, b in pieces(x1, x2) for y in (y1, y2)]
+    return [*across, *((x, a, x, b) for a, b in pieces(y1, y2) for x in (x1, x2))]
+
+
+def _error_bars(box: Box, reaches: Box, place: float, cap_px: int) -> Iterator[Box]:
+    """A bar with two caps across each edge, `place` steps from the middle of that edge."""
+    for edge, (position, reach) in enumerate(zip(box, reaches, strict=True)):
+        start, stop = box[1 - edge % 2], box[3 - edge % 2]
+        if reach >= cap_px / 2:  # A shorter bar would be a dot on the line.
+            at = (start + stop) / 2 + place * min(4 * cap_px, (stop - start) / 2)
+            ends = position - reach, position + reach
+            caps = [(end, at - cap_px, end, at + cap_px) for end in ends]
+            for a, b, c, d in [(ends[0], at, ends[1], at), *caps]:
+                yield (b, a, d, c) if edge % 2 else (a, b, c, d)
+
+
+def _stroke(pen: ImageDraw.ImageDraw, lines: list[tuple[Box, Colour, int]]) -> None:
+    """Each line has a shadow, so that it shows on light and dark photos alike."""
+    for shadow in (1, 0):
+        for line, colour, width in lines:
+            x1, y1, x2, y2 = (round(value) - width // 2 + shadow for value in line)
+            fill = (*_PAPER, 170) if shadow else colour
+            pen.rectangle((x1, y1, x2 + width - 1, y2 + width - 1), fill)
+
+
+def _labels(found: Detections, classes: Sequence[str], font_px: int) -> Iterator[list[Image.Image]]:
+    """For each box a label with class and score, and a shorter one with the score alone."""
+    fields, unknown = found.tensors(), torch.zeros(len(found))
+    nats = torch.stack([fields.get(f"{kind}_class", unknown) for kind in _KINDS], 1).nan_to_num()
+    lengths = nats / nats.sum(1, keepdim=True).clamp(min=_FULL_BAR_NATS)
+    columns = found.labels.tolist(), found.scores.tolist(), lengths.tolist()
+    for label, score, bar in zip(*columns, strict=True):
+        name = unicodedata.normalize("NFC", " ".join(classes[label].split()))
+        name = name if name and font_for(name) else f"#{label}"
+        words = [lettering(name, font_px), lettering(f"{score:.2f}", font_px)]
+        yield [_label(words, bar), _label(words[1:], bar)]
+
+
+def _label(words: list[Image.Image], bar: list[float]) -> Image.Image:
+    """A full bar is as long as the score, which is the last word."""
+    gap, top = round(words[0].height / 5), words[0].height
+    label = Image.new("RGB", (gap + sum(word.width + gap for word in words), top + gap), _PAPER)
+    x = gap
+    for word in words:
+        label.paste(_INK, (x, 0), word)
+        x += word.width + gap
+    x = 0
+    for length, colour in zip(bar, _KINDS.values(), strict=True):
+        label.paste(
+            colour, (x, top, x := x + round(length * (words[-1].width + 2 * gap)), top + gap)
+        )
+    return label
+
+
+def _place(picture: Image.Image, labels: Iterator[list[Image.Image]], boxes: np.ndarray) -> None:
+    """Put each label at the free corner where it hides the least. Strong boxes choose first."""
+    taken = np.zeros((picture.height, picture.width), bool)
+    room = _LABELS_FRACTION * max(picture.size) ** 2
+    for choices, (x1, y1, x2, y2) in zip(labels, boxes.tolist(), strict=True):
+        for label in choices:
+            width, height = label.size
+            places = product((y1 - height, y2, y1, y2 - height), (x1, x2 - width))
+            last = picture.height - height, picture.width - width
+            corners = np.minimum(list(places), last).clip(0).round().astype(int).tolist()
+            free = [(x, y) for y, x in corners if not taken[y : y + height, x : x + width].any()]
+            if free and width * height <= room:
+                x, y = free[_hidden(np.array(free), label.size, boxes).round(1).argmin()]
+                picture.paste(label, (x, y))
+                taken[max(0, y - 1) : y + height + 1, max(0, x - 1) : x + width + 1] = True
+                room -= width * height
+                break
+
+
+def _hidden(corners: np.ndarray, size: tuple[int, int], boxes: np.ndarray) -> np.ndarray:
+    """For a label at each corner, the sum over boxes of the fraction that it covers."""
+    starts, stops = boxes[:, :2], boxes[:, 2:]
+    common = np.minimum(corners[:, None] + size, stops) - np.maximum(corners[:, None], starts)
+    return (common.clip(0) / (stops - starts).clip(1)).prod(2).sum(1)
+
+
+def _with_footer(
+    picture: Image.Image, paragraphs: list[list[tuple[str, Colour]]], font_px: int
+) -> Image.Image:
+    gap, width = font_px // 2, max(picture.width, 24 * font_px)
+    placed, y = [], picture.height - font_px
+    for paragraph in paragraphs:
+        x = width
+        for text, colour in paragraph:
+            mask = lettering(text, font_px)
+            if x + mask.width > width:
+                x, y = gap, y + font_px + gap
+            placed.append((colour, (x, y), mask))
+            x += mask.width + gap
+    page = Image.new("RGB", (width, y + font_px + 2 * gap), _PAPER)
+    page.paste(picture, ((width - picture.width) // 2, 0))
+    for colour, corner, mask in placed:
+        page.paste(colour, corner, mask)
     return page
-
-
-@cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    """Matplotlib's font, which covers most scripts, found without the cost of importing it."""
-    package = find_spec("matplotlib")
-    assert package is not None
-    assert package.origin is not None
-    return ImageFont.truetype(
-        Path(package.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size
-    )

@@ -64,7 +64,7 @@ def sorted_errors(report: ReportData) -> Iterator[ReportItem]:
             axes.set_axis_off()
         caption = (
             "Above, the middle of that curve; below, its tail, ending in the most confident of the "
-            "worst. Green boxes are labels; blue bands are aleatoric and orange ones epistemic."
+            "worst. Green boxes are labels; blue bars are aleatoric and orange ones epistemic."
         )
         yield ReportItem("examples", f"{name}: typical detections and the worst", caption, figure)
 
