@@ -15,14 +15,13 @@ guards: dict[Path, Callable[[str, Path], None]] = {}
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Open a temporary file that replaces `path` once it is complete and on disk."""
+def atomic_path(path: Path, suffix: str = "") -> Iterator[Path]:
+    """Name a temporary file that replaces `path` once it is complete and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{short_name(path.name)}.partial")
+    partial = path.with_name(f".{short_name(path.name)}.partial{suffix}")
     try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
+        yield partial
+        with partial.open("ab") as file:
             os.fsync(file.fileno())
         _guard(path, partial)
         partial.replace(path)
@@ -39,6 +38,13 @@ def _guard(path: Path, contents: Path) -> None:
         if guard := guards.get(folder.resolve()):
             return guard(path.relative_to(folder).as_posix(), contents)
     return None
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """`atomic_path`, opened."""
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        yield file
 
 
 @contextmanager

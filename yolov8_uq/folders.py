@@ -77,6 +77,8 @@ class OutputFolder(Record):
     def __init__(self, path: Path, lease: SoftFileLease) -> None:
         super().__init__(path)
         self.thread = threading.current_thread()
+        self.written: set[str] = set()
+        """The names that have been written under this claim."""
         self._lease, self._appending = lease, threading.Lock()
 
     def check(self, names: Iterable[str]) -> None:
@@ -108,6 +110,7 @@ class OutputFolder(Record):
         """Record `contents` before it becomes `name`, so that a crash in between does no harm."""
         self.require_lock()
         self.check([name])
+        self.written.add(name)
         if _STORE.match(name):
             return
         digest = file_digest(contents)
