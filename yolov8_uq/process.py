@@ -29,7 +29,7 @@ def attribute_set(owner: object, name: str, value: object) -> Iterator[None]:
         setattr(owner, name, before)
 
 
-def _while_anyone_needs(setting: Setting) -> Setting:
+def while_anyone_needs(setting: Setting) -> Setting:
     """Of calls that nest or overlap in threads, the first sets it and the last restores it."""
     lock, stack, users = threading.Lock(), ExitStack(), 0
 
@@ -51,7 +51,7 @@ def _while_anyone_needs(setting: Setting) -> Setting:
     return cast(Setting, contextmanager(shared))
 
 
-@_while_anyone_needs
+@while_anyone_needs
 @contextmanager
 def exact_float32() -> Iterator[None]:
     """Keep convolutions and matrix products in float32 from being rounded to TF32 or bfloat16."""
@@ -71,7 +71,7 @@ def exact_float32() -> Iterator[None]:
         yield
 
 
-@_while_anyone_needs
+@while_anyone_needs
 @contextmanager
 def reusing_freed_memory() -> Iterator[None]:
     """Have glibc keep freed memory for the next batch, unless the user has tuned it.

@@ -8,13 +8,18 @@ from PIL import Image
 
 from tests.builders import make_boxes
 from yolov8_uq import InputError
+from yolov8_uq.data.dataset import Object
 from yolov8_uq.data.formats import load_dataset
+from yolov8_uq.data.formats.coco import read_segmentations
 from yolov8_uq.metrics.coco_map import coco_map
 
 # Every format describes the same two images: "a" with a dog, and "b" with nothing.
 DOG = [20.0, 10, 60, 40]
 VOC = """<annotation><size><width>100</width><height>50</height></size><object><name>{}</name>
 <bndbox><xmin>20</xmin><ymin>10</ymin><xmax>60.0</xmax><ymax>40</ymax></bndbox></object></annotation>"""
+ROTATED = """<annotation><object><name>dog</name><bndbox><xmin>25</xmin><ymin>5</ymin>
+<xmax>55</xmax><ymax>45</ymax></bndbox><attributes><attribute><name>rotation</name>
+<value>90.0</value></attribute></attributes></object></annotation>"""
 
 
 def write(root, files):
@@ -85,6 +90,15 @@ def in_capitals(root):
         ),
         lambda root: yolo(root, "\ufeff\r\n1.0\t0.4  0.5 4e-1 0.6 \r\n\r\n"),
         lambda root: yolo(root, "1 0.2 0.5 0.3 0.2 0.6 0.8"),
+        lambda root: yolo(root, "1 0.4 0.5 0.4 0.6 0.87"),
+        lambda root: yolo(root, "1 0.4 0.5 0.4 0.6 17\n1 0.4 0.5 0.4 0.6 18"),
+        lambda root: yolo(
+            root,
+            "1 0.4 0.5 0.4 0.6 0 0 1 1",
+            "validation: images\nnames: [cat, dog]\nkpt_shape: [2, 2]",
+        ),
+        lambda root: coco(root, {"bbox": [25, 5, 30, 40], "attributes": {"rotation": 270}}),
+        lambda root: voc(root, ROTATED),
         lambda root: yolo(
             root, description="path: /gone\nvalid: ../images/val\nnames: {1: dog, 0: cat}"
         ),
@@ -135,12 +149,17 @@ def test_boxes_over_the_border_stay_and_those_without_area_count_for_nothing(tmp
         (lambda root: yolo(root, "1 40 25 40 30"), "fractions"),
         (lambda root: yolo(root, "1 nan 0.5 0.1 0.1"), "fractions"),
         (lambda root: yolo(root, "1 0,4 0,5 0,4 0,6"), "numbers like 0.5"),
-        (lambda root: yolo(root, "1 0.4 0.5 0.4 0.6 0.9"), "x y width height"),
+        (lambda root: yolo(root, "1 0.4 0.5 0.4"), "x y width height"),
+        (lambda root: yolo(root, "1 .4 .5 .4 .6 .2 .2 2 .3 .3 2"), "kpt_shape"),
+        (
+            lambda root: yolo(root, description="val: images\nnames: [' ', b]"),
+            "class 0 has an empty",
+        ),
         (lambda root: yolo(root, "1 0.4 0.5 0.4 0.6".encode("utf-16")), "UTF-8"),
         (lambda root: yolo(root, description="val: images/val\nnc: 3\nnames: [a, b]"), "nc is 3"),
         (
-            lambda root: yolo(root, description="train: images/val\nnames: [a]"),
-            "no split named 'val', only train",
+            lambda root: yolo(root, description="train: images\ntest: images\nnames: [a]"),
+            "no split named 'val', only train, test",
         ),
         (
             lambda root: write(
@@ -177,8 +196,71 @@ def test_classes_are_matched_by_name_or_refused(tmp_path):
     matched = data.with_classes(("dog", "bird"))
     assert matched.truth.labels.tolist() == [0]
     assert matched.labelled_classes().tolist() == [True, False]
-    with pytest.raises(InputError, match="no class named 'dog'"):
-        data.with_classes(("cat", "Dog"))
+    assert data.with_classes(("DOG", "cat")).category_ids == (90, 3)
+    assert data.with_classes(("Dog", "dog")).truth.labels.tolist() == [1]
+    for classes in (("cat", "dogs"), ("Dog", "DOG"), ("cat", "dog", "dog")):
+        with pytest.raises(InputError, match="no class named 'dog'"):
+            data.with_classes(classes)
+
+
+def test_classes_without_names_are_numbered(tmp_path):
+    data = load_dataset(yolo(tmp_path, description="val: images\nnc: 2"), "val")
+    assert data.classes == ("0", "1")
+    assert data.with_classes(("class_1", "class_0")).truth.labels.tolist() == [0]
+
+
+def test_a_box_turned_by_45_degrees_reaches_as_far_as_its_corners():
+    assert Object(-1, -1, 1, 1, 0).rotated(45)[:4] == pytest.approx([-(2**0.5)] * 2 + [2**0.5] * 2)
+
+
+def test_each_box_remembers_where_it_is_written(tmp_path):
+    lines = "\n1 .4 .5 .4 .6\n1 .4 .5 .4 .6\n0 .4 .5 .4 .6"
+    data = load_dataset(yolo(tmp_path / "y", lines), "val")
+    assert (data.origins.tolist(), data.starts.tolist()) == ([2, 4], [0, 2, 2])
+    assert data.label_files.tolist() == [str(tmp_path / "y/labels/val/a.txt"), ""]
+    assert "dropped 1 duplicate" in data.summary()
+    assert load_dataset(coco(tmp_path / "c", {"id": "x7"}), "val").origins.tolist() == ["x7"]
+    data = load_dataset(voc(tmp_path / "v"), "val")
+    assert (data.origins.tolist(), data.label_files[0]) == (
+        [1],
+        str(tmp_path / "v/Annotations/a.xml"),
+    )
+
+
+def roboflow(root, project):
+    """Its category 0 is the project. The first box is written twice."""
+    boxes = [[1, 2, 3, 4], [1, 2, 3, 4], [5, 6, 7, 8]]
+    document = {
+        "images": [{"id": 0, "file_name": "a.bmp"}],
+        "categories": [
+            {"id": 0, "name": project, "supercategory": "none"},
+            {"id": 1, "name": "dog", "supercategory": project},
+        ],
+        "annotations": [
+            {"image_id": 0, "category_id": 1, "bbox": box, "segmentation": [box * 2]}
+            for box in boxes
+        ],
+    }
+    return write(root, {"valid/_annotations.coco.json": json.dumps(document), "valid/a.bmp": None})
+
+
+@pytest.mark.parametrize("project", ["pets", "dog"])
+def test_roboflow_s_project_is_no_class_but_a_model_may_have_it(tmp_path, project):
+    data = load_dataset(roboflow(tmp_path / "r", project), "val")
+    assert (data.classes, data.category_ids, data.truth.labels.tolist()) == (("dog",), (1,), [0, 0])
+    assert read_segmentations(data) == [[[1, 2, 3, 4] * 2], [[5, 6, 7, 8] * 2]]
+    assert data.with_classes((project, "dog")).truth.labels.tolist() == [1, 1]
+    other = load_dataset(yolo(tmp_path / "y"), "val")
+    assert other.with_classes((project, "dog")).truth.labels.tolist() == [1]
+
+
+def test_stored_fingerprints_still_match_with_a_dummy_and_duplicates(tmp_path):
+    data = load_dataset(roboflow(tmp_path, "pets"), "val")
+    # Both values were computed by version 0.1.0.
+    assert (
+        data.fingerprint() == data.with_classes(("pets", "dog")).fingerprint() == "9e25791e89fa00c1"
+    )
+    assert data.with_classes(("dog", "cat")).fingerprint() == "1fa071d53848ca00"
 
 
 json_values = st.recursive(
@@ -234,6 +316,7 @@ def test_real_data_sets_load_and_their_truth_scores_one(assets, path, splits, im
     parts = [load_dataset(assets / "data" / path, split) for split in splits]
     assert (sum(map(len, parts)), sum(len(part.truth) for part in parts)) == (images, boxes)
     for data in parts:
+        assert not data.notes
         assert_truth_scores_one(data)
 
 

@@ -1,7 +1,9 @@
 """One split of a data set, whatever format it came in."""
 
 import hashlib
+import math
 import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,6 +37,15 @@ class Object(NamedTuple):
     area: float = float("nan")
     """Of the mask; the box's area stands in where it is not given."""
 
+    def rotated(self, degrees: float) -> Self:
+        """The box that encloses this one after a turn about its centre, as CVAT records it."""
+        if degrees % 180 == 0:
+            return self
+        cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+        width, height = self.x2 - self.x1, self.y2 - self.y1
+        dx, dy = (width * (cos - 1) + height * sin) / 2, (height * (cos - 1) + width * sin) / 2
+        return self._replace(x1=self.x1 - dx, y1=self.y1 - dy, x2=self.x2 + dx, y2=self.y2 + dy)
+
 
 class Record(NamedTuple):
     """One image as a format's reader describes it."""
@@ -43,6 +54,9 @@ class Record(NamedTuple):
     id: int | str
     size: tuple[int, int]
     objects: Sequence[Object]
+    label_file: str = ""
+    origins: Sequence[int | str] = ()
+    """Each object's annotation id or line number; by default its number, counted from 1."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +72,13 @@ class Dataset:
     sizes: Tensor  # [images, 2] width, height
     starts: np.ndarray  # [images + 1] each image's rows of `truth`
     truth: Truth
+    label_files: np.ndarray  # [images] of text; empty for an image without one
+    origins: np.ndarray  # [rows of truth] COCO annotation id, YOLO line or VOC object number
+    row_of_written: np.ndarray  # [boxes as written] the row of `truth`, which duplicates share
+    dummy: tuple[str, int | str] | None = None
+    """The name and id of a first category that is not a class."""
+    notes: tuple[str, ...] = ()
+    """What the reader mended or left out."""
     white_level: int | None = None
     """The value of white in 16-bit images."""
 
@@ -68,8 +89,10 @@ class Dataset:
         records: Iterable[Record],
         classes: Sequence[str],
         category_ids: Sequence[int | str] | None = None,
+        first_is_dummy: bool = False,
     ) -> Self:
-        paths, ids, sizes, tables = [], [], [], []
+        paths, ids, sizes, tables, label_files = [], [], [], [], []
+        origins: list[int | str] = []
         for record in records:
             require(
                 len(record.objects) <= MAX_BOXES_PER_IMAGE,
@@ -78,6 +101,8 @@ class Dataset:
             paths.append(str(record.path))
             ids.append(str(record.id))
             sizes.append(record.size)
+            label_files.append(record.label_file)
+            origins += record.origins or range(1, len(record.objects) + 1)
             tables.append(np.array(record.objects, np.float64).reshape(-1, len(Object._fields)))
         require(paths, f"{source}: no images found")
         counts = [len(table) for table in tables]
@@ -88,15 +113,28 @@ class Dataset:
             raise InputError(
                 f"{source}: image {ids[wrong[0]]} has a box that is inside out, or not finite"
             )
+        names, dummy = tuple(map(_plain_name, classes)), None
+        categories = tuple(range(len(names)) if category_ids is None else category_ids)
+        if first_is_dummy and truth.labels.all():
+            dummy, names, categories = (names[0], categories[0]), names[1:], categories[1:]
+            truth = replace(truth, labels=truth.labels - 1)
+        if "" in names:
+            raise InputError(f"{source}: class {categories[names.index('')]} has an empty name")
+        kept, row_of_written = _distinct(truth)
+        truth = truth[torch.from_numpy(kept)]
         return cls(
             source,
-            tuple(map(_plain_name, classes)),
-            tuple(range(len(classes)) if category_ids is None else category_ids),
+            names,
+            categories,
             np.array(paths),
             np.array(ids),
             torch.tensor(sizes),
-            np.cumsum([0, *counts]),
+            np.searchsorted(truth.image.numpy(), np.arange(len(paths) + 1)),
             truth,
+            np.array(label_files),
+            np.array(origins)[kept],
+            row_of_written,
+            dummy,
         )
 
     def __len__(self) -> int:
@@ -112,11 +150,15 @@ class Dataset:
 
     def image(self, index: int) -> Pixels:
         pixels = read_image(str(self.paths[index]), self.white_level)
-        self._check_size(index, (pixels.shape[1], pixels.shape[0]))
+        self._check_sizes({index: (pixels.shape[1], pixels.shape[0])})
         return pixels
 
     def objects(self, index: int) -> Truth:
         return self.truth[self.starts[index] : self.starts[index + 1]]
+
+    def written_rows(self) -> np.ndarray:
+        """For each row of `truth`, its position among the boxes as written, duplicates included."""
+        return np.unique(self.row_of_written, return_index=True)[1]
 
     def trainable_boxes(self) -> int:
         """How many boxes are single objects with some area inside their image."""
@@ -124,46 +166,56 @@ class Dataset:
         return int(((area(visible) > 0) & ~self.truth.crowd).sum())
 
     def check_files(self) -> None:
-        """Fail now, rather than hours in, if an image is missing."""
-        missing = [path for path in self.paths.tolist() if not Path(path).is_file()]
-        if missing:
-            raise InputError(
-                f"{self.source}: {len(missing)} images are missing, as is {missing[0]}"
-            )
-        self._check_size(0, read_size(str(self.paths[0])))
+        """Fail now, rather than hours in, if an image is missing, damaged or of another size."""
+        sizes = list(map(read_size, self.paths.tolist()))
+        wrong = np.flatnonzero((np.array(sizes) != self.sizes.numpy()).any(1)).tolist()
+        self._check_sizes({index: sizes[index] for index in wrong})
 
-    def _check_size(self, index: int, size: tuple[int, int]) -> None:
-        require(
-            size == self.size(index),
-            f"{self.paths[index]}: is {size} px with its EXIF orientation applied, but "
-            f"{self.source} says {self.size(index)}; label the image as a viewer shows it",
-        )
+    def _check_sizes(self, sizes: dict[int, tuple[int, int]]) -> None:
+        if wrong := [index for index, size in sizes.items() if size != self.size(index)]:
+            files = list(dict.fromkeys(self.label_files[i] or str(self.source) for i in wrong))
+            raise InputError(
+                f"{', '.join(files[:3])}{', ...' * (len(files) > 3)}: {len(wrong)} images disagree "
+                f"with their stated size. {self.paths[wrong[0]]} is {sizes[wrong[0]]} px with its "
+                f"EXIF orientation applied, not {self.size(wrong[0])}; correct the annotation"
+            )
 
     def with_classes(self, classes: Sequence[str]) -> Self:
         """The same data with its labels renumbered, by name, as a model's `classes` are."""
         classes = tuple(map(_plain_name, classes))
         if classes == self.classes:
             return self
-        require(
-            len(set(classes)) == len(classes),
-            f"{self.source}: its classes differ from the model's, whose names are not unique",
-        )
-        index = {name: label for label, name in enumerate(classes)}
+        if classes == (written := self.with_dummy()).classes:
+            return written
+        index = _match_names(self.classes, classes)
         used = {self.classes[label] for label in self.truth.labels.unique().tolist()}
         unknown = sorted(used - index.keys())
         require(
             not unknown,
-            f"{self.source}: the model has no class named {', '.join(map(repr, unknown[:5]))}; "
-            f"its classes are {', '.join(classes[:8])}{', ...' * (len(classes) > 8)}. "
+            f"{self.source}: the model has no class named {', '.join(map(repr, unknown[:5]))}, or "
+            f"several; its classes are {', '.join(classes[:8])}{', ...' * (len(classes) > 8)}. "
             "Rename the labels, or fine-tune the model on them with its detector not frozen",
         )
-        lookup = torch.tensor([index.get(name, -1) for name in self.classes], dtype=torch.long)
-        ids = dict(zip(self.classes, self.category_ids, strict=True))
+        lookup = [index.get(name, -1) for name in self.classes]
+        ids = dict(zip(lookup, self.category_ids, strict=True))
         return replace(
             self,
             classes=classes,
-            category_ids=tuple(ids.get(name, UNLABELLED) for name in classes),
-            truth=replace(self.truth, labels=lookup[self.truth.labels]),
+            category_ids=tuple(ids.get(label, UNLABELLED) for label in range(len(classes))),
+            truth=replace(self.truth, labels=torch.tensor(lookup).long()[self.truth.labels]),
+            dummy=None,
+        )
+
+    def with_dummy(self) -> Self:
+        """The data under the categories as written, which a model may have been trained on."""
+        if self.dummy is None:
+            return self
+        return replace(
+            self,
+            classes=(self.dummy[0], *self.classes),
+            category_ids=(self.dummy[1], *self.category_ids),
+            truth=replace(self.truth, labels=self.truth.labels + 1),
+            dummy=None,
         )
 
     def labelled_classes(self) -> Tensor:
@@ -171,12 +223,13 @@ class Dataset:
         return torch.tensor([id != UNLABELLED for id in self.category_ids])
 
     def fingerprint(self) -> str:
-        """Changes with the labels and with the images' names and byte counts, not their folder."""
-        digest = hashlib.sha256(repr(self.classes).encode())
+        """Changes with the labels as written and with the images' names and byte counts."""
+        written = self.with_dummy()
+        digest = hashlib.sha256(repr(written.classes).encode())
         for path in map(Path, self.paths.tolist()):
             digest.update(f"{path.name} {path.stat().st_size}".encode(errors="surrogateescape"))
-        for tensor in self.truth.tensors().values():
-            digest.update(tensor.numpy().tobytes())
+        for tensor in written.truth.tensors().values():
+            digest.update(tensor.numpy()[self.row_of_written].tobytes())
         return digest.hexdigest()[:16]
 
     def image_digests(self) -> list[str]:
@@ -189,15 +242,48 @@ class Dataset:
 
     def summary(self) -> str:
         backgrounds = int((np.diff(self.starts) == 0).sum())
-        return (
+        counts = (
             f"{len(self)} images ({backgrounds} without objects), {len(self.truth)} boxes, "
             f"{len(self.classes)} classes in {self.source}"
         )
+        duplicates = len(self.row_of_written) - len(self.truth)
+        return "; ".join(
+            [counts, *[f"dropped {duplicates} duplicate boxes"][:duplicates], *self.notes]
+        )
+
+
+def _match_names(names: Sequence[str], classes: Sequence[str]) -> dict[str, int]:
+    """Each name's place in `classes`, ignoring case and white space where that is unambiguous."""
+    # A first class with the name of a later one is Roboflow's dummy category.
+    numbered = list(enumerate(classes))[int(classes[0] in classes[1:]) :]
+    alike, index = Counter(map(_loose_name, set(names))), {}
+    exact, loose = defaultdict(list), defaultdict(list)
+    for label, name in numbered:
+        exact[name].append(label)
+        loose[_loose_name(name)].append(label)
+    for name in names:
+        labels = exact[name] or (loose[key] if alike[key := _loose_name(name)] == 1 else [])
+        if len(labels) == 1:
+            index[name] = labels[0]
+    return index
+
+
+def _loose_name(name: str) -> str:
+    """Ultralytics calls a class without a name "class_0", where we call it "0"."""
+    return "".join(name.casefold().split()).removeprefix("class_")
 
 
 def _plain_name(name: str) -> str:
     """One spelling for names that look alike: macOS stores an accent apart from its letter."""
     return unicodedata.normalize("NFC", name.strip())
+
+
+def _distinct(truth: Truth) -> tuple[np.ndarray, np.ndarray]:
+    """The first of each set of equal rows, in order, and for every row its place among those."""
+    table = np.column_stack([tensor.numpy() for tensor in truth.tensors().values()])
+    rows = table.view(f"V{table.shape[1] * table.itemsize}")[:, 0]
+    _, first, inverse = np.unique(rows, return_index=True, return_inverse=True)
+    return np.unique(first[inverse], return_inverse=True)
 
 
 def _truth(table: np.ndarray, image: np.ndarray) -> Truth:

@@ -2,10 +2,9 @@
 
 import hashlib
 import os
-import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from os import PathLike
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from yolov8_uq.errors import InputError, require
+from yolov8_uq.process import attribute_set, while_anyone_needs
 
 Pixels = NDArray[np.uint8]
 """[H, W, 3] RGB."""
@@ -100,7 +100,7 @@ def list_files(folder: Path) -> list[str]:
             if entry.name.startswith("."):
                 continue
             if not (Path(entry) if entry.is_symlink() else entry).is_dir():
-                files.append(entry.path)
+                files.append(entry.path.removeprefix(f".{os.sep}"))
             elif not entry.is_symlink():
                 waiting.appendleft(Path(entry))
             elif Path(entry).resolve() not in real.parents:
@@ -108,33 +108,17 @@ def list_files(folder: Path) -> list[str]:
     return sorted(files)
 
 
-class _PixelLimit:
-    """Raises Pillow's limit, which refuses a phone's 200 megapixels, while any thread reads."""
-
-    def __init__(self) -> None:
-        self.lock, self.readers, self.original = threading.Lock(), 0, Image.MAX_IMAGE_PIXELS
-
-    def __enter__(self) -> None:
-        with self.lock:
-            if not self.readers:
-                self.original = Image.MAX_IMAGE_PIXELS
-                Image.MAX_IMAGE_PIXELS = self.original and max(self.original, MAX_PIXELS)
-            self.readers += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self.lock:
-            self.readers -= 1
-            if not self.readers:
-                Image.MAX_IMAGE_PIXELS = self.original
-
-
-_pixel_limit = _PixelLimit()
+@while_anyone_needs
+def _our_pixel_limit() -> AbstractContextManager[None]:
+    """Pillow's own limit lies below the 200 megapixels of some phones."""
+    limit = Image.MAX_IMAGE_PIXELS
+    return attribute_set(Image, "MAX_IMAGE_PIXELS", limit and max(limit, MAX_PIXELS))
 
 
 @contextmanager
 def _opened(path: str | PathLike[str]) -> Iterator[ImageFile.ImageFile]:
     try:
-        with _pixel_limit, _open(os.fspath(path)) as image:
+        with _our_pixel_limit(), _open(os.fspath(path)) as image:
             require(image.width * image.height <= MAX_PIXELS, _TOO_LARGE)
             yield image
     except FileNotFoundError:

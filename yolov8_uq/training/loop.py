@@ -15,12 +15,13 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from yolov8_uq.data.dataset import Dataset
-from yolov8_uq.data.formats import find_split, load_dataset
+from yolov8_uq.data.formats import load_for_training
 from yolov8_uq.data.letterbox import network_input
 from yolov8_uq.data.loader import Batch, TrainingBatches, default_workers, in_workers
 from yolov8_uq.errors import InputError, require
 from yolov8_uq.files import check_folder
 from yolov8_uq.hardware import World, resolve_device
+from yolov8_uq.model.checkpoint import read_checkpoint
 from yolov8_uq.model.runs import checkpoint_of
 from yolov8_uq.process import attribute_set, reusing_freed_memory
 from yolov8_uq.provenance import record_run
@@ -67,20 +68,15 @@ def _check_out(config: TrainConfig) -> None:
 
 
 def _load_data(config: TrainConfig) -> tuple[Dataset, Dataset | None]:
-    training = load_dataset(config.data, config.train_split)
-    usable = training.trainable_boxes()
-    require(usable, f"{training.source}: no boxes to learn from in split {config.train_split!r}")
-    log.info("Training on %s", training.summary())
-    if ignored := len(training.truth) - usable:
-        log.info("Ignoring %d boxes that are crowds or have no area in their image", ignored)
-
-    validation = None
-    one_split = config.data.suffix.lower() == ".json"
-    if config.val_split and not one_split and config.freeze != "detector":
-        find = find_split if config.val_split == "val" else load_dataset
-        validation = find(config.data, config.val_split)
-    if config.freeze != "detector":
-        log.info("Validating on %s", validation.summary() if validation else "nothing")
+    val_split = None if config.freeze == "detector" else config.val_split
+    if config.val_split not in (val_split, "val"):
+        log.warning("val_split is not used, because a frozen detector's mAP cannot change")
+    training, validation = load_for_training(config.data, config.train_split, val_split)
+    if training.dummy and (started := sorted(config.out.glob("**/last.pt"))):
+        # A run that took Roboflow's dummy category for a class must keep it in order to resume.
+        spec = read_checkpoint(started[0], lazily=True).get("spec", {})
+        if spec.get("classes") == training.with_dummy().classes:
+            training = training.with_dummy()
     return training, validation
 
 

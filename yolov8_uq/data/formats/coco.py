@@ -1,26 +1,35 @@
-"""COCO JSON, laid out as COCO itself or as Roboflow does it."""
+"""COCO JSON: one file for each split."""
 
 import json
+import mmap
+import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from yolov8_uq.data.dataset import Dataset, Object, Record
+from yolov8_uq.data.formats.finder import Finder
+from yolov8_uq.data.formats.layout import ONLY_SPLIT, nearby, other_format
 from yolov8_uq.data.images import read_size
 from yolov8_uq.errors import InputError, require
 
-ONLY_SPLIT = "*"
-"""A file given by name is the split, whichever split is asked for."""
+USUAL = ("*/_annotations.coco.json", "annotations/*.json")
+_ANNOTATION_FOLDER = re.compile("(?i)(coco.?)?(annotations?|anns?|labels|jsons?)")
 
 
 def find_splits(path: Path) -> list[str]:
     if path.is_file():
-        return [ONLY_SPLIT] if path.suffix.lower() == ".json" else []
+        is_json = path.suffix.lower() == ".json"
+        return [ONLY_SPLIT] if is_json and (_is_coco(path) or not other_format(path)) else []
     return list(_annotation_files(path))
 
 
 def read(path: Path, split: str) -> Dataset:
-    file = path if path.is_file() else _annotation_files(path)[split]
+    files = _annotation_files(path) if path.is_dir() else {split: path}
+    file, home = files[split], files[split].absolute().parent
+    home = home.parent if _ANNOTATION_FOLDER.fullmatch(home.name) else home
+    finder = Finder(path, split, files) if path.is_dir() else Finder(home, file.stem)
     document = _load(file, _without_masks)
     record: Any = "the top level"
     try:
@@ -28,24 +37,27 @@ def read(path: Path, split: str) -> Dataset:
         for record in document["categories"]:
             require(_key(record["id"]) not in labels, f"category id {record['id']} occurs twice")
             labels[_key(record["id"])] = len(labels)
-        classes = [str(category["name"]) for category in document["categories"]]
-        objects: dict[str, list[Object]] = {}
+        classes = [str(c["name"]) if c["name"] is not None else "" for c in document["categories"]]
+        objects: dict[str, tuple[list[Object], list[int | str]]] = {}
         for record in document["images"]:
             require(_key(record["id"]) not in objects, f"image id {record['id']} occurs twice")
-            objects[_key(record["id"])] = []
-        for record in document.get("annotations", []):
+            objects[_key(record["id"])] = [], []
+        for number, record in enumerate(document.get("annotations", []), 1):
             image, label = objects.get(_key(record["image_id"])), _key(record["category_id"])
             if image is None or label not in labels:
                 raise InputError(f"{_brief(record)} names an image or category that is not listed")
-            image.append(_object(record, labels[label]))
+            image[0].append(_object(record, labels[label]))
+            image[1].append(record["id"] if isinstance(record.get("id"), int | str) else number)
         require(objects, "no images are listed")
-        folder = _image_folder(file, _file_name(record := document["images"][0]))
+        folders = _image_folders(file, (record := document["images"][0])["file_name"])
         records = []
         for record in document["images"]:
-            image_path = folder / _file_name(record)
+            name = record["file_name"].replace("\\", "/")
+            image_path = finder.find(name, [folder / name for folder in folders], file.parent)
             size = int(float(record.get("width") or 0)), int(float(record.get("height") or 0))
             size = size if min(size) > 0 else read_size(image_path)
-            records.append(Record(image_path, record["id"], size, objects[_key(record["id"])]))
+            boxes, ids = objects[_key(record["id"])]
+            records.append(Record(image_path, record["id"], size, boxes, str(file), ids))
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
     except KeyError as error:
@@ -53,7 +65,9 @@ def read(path: Path, split: str) -> Dataset:
     except (TypeError, ValueError, AttributeError, OverflowError):
         raise InputError(f"{file}: not COCO's format at or after {_brief(record)}") from None
     category_ids = [category["id"] for category in document["categories"]]
-    return Dataset.from_records(file, records, classes, category_ids)
+    dummy = _starts_with_dummy(document["categories"])
+    dataset = Dataset.from_records(file, records, classes, category_ids, dummy)
+    return finder.report(dataset, {path} if path.is_dir() else {r.path.parent for r in records})
 
 
 def read_segmentations(dataset: Dataset) -> list[Any]:
@@ -66,14 +80,42 @@ def read_segmentations(dataset: Dataset) -> list[Any]:
         if isinstance(mask, list):
             mask = [polygon for polygon in mask if isinstance(polygon, list) and len(polygon) >= 6]
         masks[_key(annotation["image_id"])].append(mask or None)
-    return [mask for image in masks.values() for mask in image]
+    written = [mask for image in masks.values() for mask in image]
+    return [written[row] for row in dataset.written_rows().tolist()]
 
 
 def _annotation_files(root: Path) -> dict[str, Path]:
-    files = {f.parent.name: f for f in sorted(root.glob("*/_annotations.coco.json"))}
-    for file in sorted(root.glob("annotations/*.json")):
-        files[file.stem.removeprefix("instances_")] = file
-    return files
+    """Each split's file. A split is named after its file, or after a folder that has only one."""
+    files = [file for pattern in USUAL for file in nearby(root, pattern) if _is_coco(file)]
+    files = files or list(filter(_is_coco, nearby(root, "*.[jJ][sS][oO][nN]", depth=2)))
+    splits = {}
+    for file in files:
+        parts = [
+            p for p in file.parent.relative_to(root).parts if not _ANNOTATION_FOLDER.fullmatch(p)
+        ]
+        if not parts or sum(other.parent == file.parent for other in files) > 1:
+            parts.append(file.stem.removeprefix("instances_"))
+        splits["/".join(parts)] = file
+    return splits
+
+
+def _is_coco(file: Path) -> bool:
+    """Judged without parsing, which takes ten seconds for COCO itself."""
+    if file.name.startswith(("instances_", "_annotations.coco")):
+        return True
+    if not file.stat().st_size:
+        return False
+    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        return all(text.find(key) >= 0 for key in (b'"file_name"', b'"images"', b'"categories"'))
+
+
+def _starts_with_dummy(categories: list[dict[str, Any]]) -> bool:
+    """Roboflow lists the project as category 0, the supercategory of the classes."""
+    if not categories or _key(categories[0]["id"]) != "0":
+        return False
+    first, *others = categories
+    names = [name for other in others for name in (other["name"], other.get("supercategory"))]
+    return first.get("supercategory", "none") == "none" and first["name"] in names
 
 
 def _load(file: Path, hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
@@ -98,24 +140,18 @@ def _object(annotation: dict[str, Any], label: int) -> Object:
     x, y, width, height = map(float, annotation["bbox"])
     crowd = bool(int(annotation.get("iscrowd") or 0))
     area = float(annotation.get("area") or "nan")
-    return Object(x, y, x + width, y + height, label, crowd, area)
+    attributes = annotation.get("attributes")
+    angle = float(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0
+    return Object(x, y, x + width, y + height, label, crowd, area).rotated(angle)
 
 
-def _file_name(image: dict[str, Any]) -> str:
-    name: str = image["file_name"].replace("\\", "/")
-    return name
-
-
-def _image_folder(file: Path, first_image: str) -> Path:
-    """The folder that file names are relative to, which COCO files do not record."""
+def _image_folders(file: Path, first_image: str) -> list[Path]:
+    """The folder that file names are relative to, if it is one of the usual ones."""
     split = file.stem.removeprefix("instances_")
     names = dict.fromkeys([split, split.partition("_")[0], ""])
     roots = (file.parent, file.absolute().parent.parent)
     folders = [root / sub / name for name in names for root in roots for sub in ("", "images")]
-    for folder in folders:
-        if (folder / first_image).is_file():
-            return folder
-    raise InputError(f"cannot find {first_image} in {', '.join(map(str, folders))}")
+    return [f for f in folders if os.path.isfile(f / first_image.replace("\\", "/"))][:1]
 
 
 def _brief(record: object) -> str:

@@ -1,42 +1,113 @@
-"""Pascal VOC: `Annotations/*.xml`, `JPEGImages/` and lists in `ImageSets/Main/`."""
+"""Pascal VOC: one XML file for each image, with the splits in lists or in folders."""
 
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
 from yolov8_uq.data.dataset import Dataset, Object, Record
-from yolov8_uq.data.images import list_images, read_size
+from yolov8_uq.data.formats.finder import Finder
+from yolov8_uq.data.formats.layout import head, nearby, read_lines, split_folders, split_kind
+from yolov8_uq.data.images import is_image, list_files, read_size
 from yolov8_uq.errors import InputError, require
+
+USUAL = ("ImageSets/Main/*.txt",)
+_Annotation = tuple[str, tuple[int, int] | None, list[tuple[str, Object]]]
+"""The image's file name and size, if stated, and each object with its class name."""
 
 
 def find_splits(path: Path) -> list[str]:
-    if not (path / "Annotations").is_dir():
+    lists = _lists(path)
+    nested = not lists and any(path.glob("*/ImageSets"))  # as in VOCdevkit, which is no root
+    if nested or not any(map(_is_voc, nearby(path, "*.[xX][mM][lL]", depth=3))):
         return []
-    splits = sorted(file.stem for file in path.glob("ImageSets/Main/*.txt"))
-    require(splits, f"{path}: list each split's images in ImageSets/Main/train.txt and val.txt")
-    return splits
+    return list(lists or split_folders(path, _annotation_files(path)))
 
 
 def read(path: Path, split: str) -> Dataset:
-    listing = path / "ImageSets" / "Main" / f"{split}.txt"
-    images = {image.stem: image for image in list_images(path / "JPEGImages")}
+    files, lists = _annotation_files(path), _lists(path)
+    finder = Finder(path, split, lists or split_folders(path, files))
     # VOC lists no classes. Collecting them from every file gives all splits the same ones.
-    annotations = {file.stem: _parse(file) for file in path.glob("Annotations/[!.]*.[xX][mM][lL]")}
-    classes = sorted({name for _, objects in annotations.values() for name, _ in objects})
+    annotations = {file: _parse(file) for file in files}
+    classes = sorted({name for *_, objects in annotations.values() for name, _ in objects})
     labels = {name: label for label, name in enumerate(classes)}
+    if lists:
+        chosen = [pair for listing in lists[split] for pair in _listed(listing, finder)]
+        chosen = chosen if len(lists[split]) == 1 else list(dict(chosen).items())
+    else:
+        folders = [path / folder for folder in split_folders(path, files)[split]]
+        chosen = [(f, Path(f).stem) for f in files if any(map(Path(f).is_relative_to, folders))]
     records = []
-    for line in listing.read_text(encoding="utf-8-sig", errors="replace").splitlines():
-        if not (id := line.strip()):
-            continue
-        require(id in images, f"{listing}: {id!r} has no image in JPEGImages")
-        require(id in annotations, f"{listing}: {id!r} has no file in Annotations")
-        size, named = annotations[id]
+    for file, id in chosen:
+        require(file in annotations, f"{file}: not among the VOC annotations of {path}")
+        name, size, named = annotations[file]
+        image = _image(Path(file), name, finder)
         objects = [unlabelled._replace(label=labels[name]) for name, unlabelled in named]
-        records.append(Record(images[id], id, size or read_size(images[id]), objects))
-    return Dataset.from_records(listing, records, classes)
+        records.append(Record(image, id, size or read_size(image), objects, file))
+    dataset = Dataset.from_records(lists[split][0] if lists else path, records, classes)
+    lines = {line for listing, *_ in lists.values() for line in read_lines(listing).values()}
+    listed = {Path(_ids(line)[-1]).parts for line in lines}
+    known = (
+        f for f in finder.files if Path(f).relative_to(path).with_suffix("").parts[1:] in listed
+    )
+    return finder.report(dataset, {path}, known)
 
 
-def _parse(file: Path) -> tuple[tuple[int, int] | None, list[tuple[str, Object]]]:
-    """The image's size, if stated, and each object with its class name."""
+def _is_voc(file: Path) -> bool:
+    """In `Annotations/` a damaged file is an error. Elsewhere it may be any other XML."""
+    return file.parent.name == "Annotations" or bool(re.search(rb"<annotation\b", head(file)))
+
+
+def _annotation_files(root: Path) -> list[str]:
+    usual = (root / "Annotations").is_dir() and _lists(root)
+    files = list_files(root / "Annotations" if usual else root)
+    return [file for file in files if file.lower().endswith(".xml") and _is_voc(Path(file))]
+
+
+def _lists(root: Path) -> dict[str, list[Path]]:
+    files = nearby(root, "ImageSets/Main/*.txt") or nearby(root, "ImageSets/*.txt")
+    files = files or [file for file in nearby(root, "*.txt") if split_kind(file.stem)]
+    lists = {file.stem: [file] for file in files}
+    for split in ("train", "val"):  # VoTT writes only lists for each class.
+        if split not in lists and (parts := [f for f in files if f.stem.endswith(f"_{split}")]):
+            lists[split] = parts
+    return lists
+
+
+def _ids(line: str) -> list[str]:
+    """What a list's line may mean. Besides `a` and `day/a`, tools write `a -1` and `a.jpg 1`."""
+    name = re.sub(r"\s+(-1|0|1)$", "", line).strip('"')
+    return [line, name.rpartition(".")[0] if is_image(name) or name.endswith(".xml") else name]
+
+
+def _listed(listing: Path, finder: Finder) -> Iterator[tuple[str, str]]:
+    """The annotation file and the id of each line."""
+    for number, line in read_lines(listing).items():
+        found = [
+            (id, files) for id in _ids(line) if (files := finder.matches(f"Annotations/{id}.xml"))
+        ]
+        require(found, f"{listing}, line {number}: {line!r} has no XML file")
+        id, files = found[0]
+        yield str(finder.only(f"{id} of {listing.parent}", files)), id
+
+
+def _image(file: Path, stated: str, finder: Finder) -> Path:
+    """The image that is named like its annotation file, since the `stated` name is often old."""
+    usual = [finder.root / "JPEGImages", file.parent.parent / "images"]
+    near = next(filter(Path.is_dir, usual), file.parent)
+    tail = file.relative_to(finder.root).with_suffix(
+        Path(stated).suffix if is_image(stated) else ".jpg"
+    )
+    name = re.sub("^Annotations", "JPEGImages", str(tail))
+    try:
+        if (matches := finder.matches(name, near, any_image=True)) or not stated:
+            return finder.only(name, matches)
+        return finder.find(stated, [], near)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+
+
+def _parse(file: str) -> _Annotation:
     try:
         root = ElementTree.parse(file).getroot()
         width, height = (int(float(root.findtext(f"size/{s}") or 0)) for s in ("width", "height"))
@@ -46,14 +117,16 @@ def _parse(file: Path) -> tuple[tuple[int, int] | None, list[tuple[str, Object]]
     for number, element in enumerate(root.findall("object"), 1):
         name = element.findtext("name", "").strip()
         require(name, f"{file}: object {number} has no name")
+        # VOC neither rewards nor punishes finding a difficult object, as COCO treats a crowd.
+        difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")
         try:
             x1, y1, x2, y2 = (
                 float(element.findtext(f"bndbox/{edge}", ""))
                 for edge in ("xmin", "ymin", "xmax", "ymax")
             )
+            angle = float(element.findtext("attributes/attribute[name='rotation']/value") or 0)
+            objects.append((name, Object(x1, y1, x2, y2, label=0, crowd=difficult).rotated(angle)))
         except ValueError:
             raise InputError(f"{file}: object {number} needs four numbers in its bndbox") from None
-        # VOC neither rewards nor punishes finding a difficult object, as COCO treats a crowd.
-        difficult = element.findtext("difficult", "").strip() == "1"
-        objects.append((name, Object(x1, y1, x2, y2, label=0, crowd=difficult)))
-    return ((width, height) if min(width, height) > 0 else None), objects
+    size = (width, height) if min(width, height) > 0 else None
+    return root.findtext("filename", "").strip(), size, objects

@@ -1,71 +1,122 @@
-"""YOLO text labels, described by a `data.yaml`."""
+"""YOLO text labels, described by a YAML file, by Darknet's `obj.data`, or by a class list alone."""
 
+import os
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from yolov8_uq.data.dataset import Dataset, Object, Record
-from yolov8_uq.data.images import list_images, read_size
+from yolov8_uq.data.formats.finder import Finder
+from yolov8_uq.data.formats.layout import nearby, read_lines, split_folders, split_kind
+from yolov8_uq.data.images import is_image, list_files, list_images, read_size
 from yolov8_uq.errors import InputError, require
 
-_SPLITS = ("train", "val", "valid", "test")
+USUAL = ("data.yaml", "dataset.yaml")
+_CLASS_LISTS = ("classes.txt", "*.names", "_darknet.labels")
+_IMAGE_FOLDER = re.compile(r"(?<=[\\/])(images|Images|JPEGImages)(?=[\\/])")
+_LABEL_FOLDERS = ("labels", "Labels")
 # Labels in px, or in per cent, land far outside; rounding and cropped objects do not.
 _PLAUSIBLE = (-1.0, 2.0)
 
 
 def find_splits(path: Path) -> list[str]:
     file = _description_file(path)
-    if file is None:
-        return []
-    description = _description(file)
-    splits = [split for split in _SPLITS if description.get(split)]
-    require(splits, f"{file}: names no train, val or test images")
-    return splits
+    return list(_splits(_description(file), path if path.is_dir() else file.parent)) if file else []
 
 
 def read(path: Path, split: str) -> Dataset:
     file = _description_file(path)
     assert file is not None
-    description = _description(file)
-    classes = _classes(file, description)
-    entries = description[split] if isinstance(description[split], list) else [description[split]]
-    roots = [file.parent / _portable(description.get("path") or ""), file.parent]
-    images = [image for entry in entries for image in _images(_locate(file, entry, roots), roots)]
-    require(images, f"{file}: no images in {', '.join(map(str, entries))}")
-    require(
-        any(_label_file(image).is_file() for image in images),
-        f"{file}: no label files for split {split!r}; expected {_label_file(images[0])}",
-    )
-    return Dataset.from_records(file, _records(images, len(classes)), classes)
+    description, folder = _description(file), path if path.is_dir() else file.parent
+    splits, stated = _splits(description, folder), _portable(description.get("path", ""))
+    roots = [folder / stated, folder]
+    finder = Finder(next(filter(os.path.isdir, roots)), split, splits)
+    try:
+        classes = _classes(description, finder)
+        places = [_locate(_portable(entry), roots, finder, stated) for entry in splits[split]]
+        images = [image for place in places for image in _images(place, roots, finder)]
+        require(images, f"no images in {', '.join(map(str, places))}")
+        labels = [_label_file(image) for image in images]
+        expected = next(_label_places(images[0]))
+        require(any(labels), f"no label files for split {split!r}; expected {expected}")
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    records = _records(images, labels, len(classes), "kpt_shape" in description)
+    folders = set(filter(Path.is_dir, places)) or {image.parent for image in images}
+    folders |= {Path(next(_label_places(folder / "a.jpg"))).parent for folder in folders}
+    folders = {folder.absolute() for folder in (*folders, path)}
+    return finder.report(Dataset.from_records(file, records, classes), folders)
 
 
 def _description_file(path: Path) -> Path | None:
-    files = [path] if path.is_file() else [path / "data.yaml", path / "dataset.yaml"]
-    return next((f for f in files if f.suffix.lower() in (".yaml", ".yml") and f.is_file()), None)
+    if path.is_file():
+        return path if path.suffix.lower() in (".yaml", ".yml", ".data") else None
+    if usual := [path / name for name in USUAL if (path / name).is_file()]:
+        return usual[0]
+    for pattern, depth in (("*.y*ml", 0), ("*.data", 1)):
+        files = []
+        for file in nearby(path, pattern, depth):
+            with suppress(InputError):
+                keys = _description(file)
+                if "names" in keys or ("nc" in keys and any(map(split_kind, keys))):
+                    files.append(file)
+        require(len(files) < 2, f"{path}: holds {' and '.join(f.name for f in files)}; name one")
+        if files:
+            return files[0]
+    files = [file for pattern in _CLASS_LISTS for file in nearby(path, pattern, depth=2)]
+    # Tools leave a class list beside VOC and COCO files too.
+    if not files or not any(map(_label_file, list_images(path))):
+        return None
+    for file in files:
+        require(read_lines(file) == read_lines(files[0]), f"{file}: differs from {files[0]}")
+    return files[0]
 
 
 def _description(file: Path) -> dict[str, Any]:
+    """The keys of a `data.yaml`, whichever kind of file describes the data set."""
+    if file.suffix.lower() == ".data":
+        pairs = (line.partition("=") for line in read_lines(file).values() if line[0] not in "#;")
+        return {key.strip(): value.strip() for key, _, value in pairs}
+    if file.suffix.lower() not in (".yaml", ".yml"):
+        return {"names": str(file.absolute())}
     try:
         # BaseLoader keeps every value as text: a class named "no" or "007" is not False or 7.
         description = yaml.load(file.read_bytes(), yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise InputError(f"{file}: not valid YAML ({' '.join(str(error).split())})") from None
     require(isinstance(description, dict), f"{file}: expected keys such as train, val and names")
-    return {key: value for key, value in description.items() if value not in ("null", "~")}
+    return {key: value for key, value in description.items() if value not in ("", "null", "~", [])}
 
 
-def _classes(file: Path, description: dict[str, Any]) -> list[str]:
-    names = description.get("names")
-    if isinstance(names, dict):
+def _splits(description: dict[str, Any], root: Path) -> dict[str, list[Any]]:
+    """Each split's folders and lists: those that are named, or else those that are there."""
+    named = {
+        key: value if isinstance(value, list) else [value]
+        for key, value in description.items()
+        if split_kind(key) or (key != "names" and str(value).endswith(".txt"))
+    }
+    lists = {f.stem: [f.name] for f in nearby(root, "*.txt") if split_kind(f.stem)}
+    return named or lists or split_folders(root, filter(is_image, list_files(root)))
+
+
+def _classes(description: dict[str, Any], finder: Finder) -> list[str]:
+    names, count = description.get("names"), str(description.get("nc", ""))
+    if names is None and re.fullmatch("[0-9]{1,5}", count):
+        names = [str(index) for index in range(int(count))]
+    elif isinstance(names, str) and names.endswith((".txt", ".names", ".labels", ".list")):
+        lines = read_lines(finder.find(names, [finder.root / names]))
+        names = [lines.get(number + 1, "") for number in range(max(lines, default=0))]
+    elif isinstance(names, dict):
         indices = [str(index) for index in range(len(names))]
-        require(set(names) == set(indices), f"{file}: names must be numbered from 0 without gaps")
+        require(set(names) == set(indices), "names must be numbered from 0 without gaps")
         names = [names[index] for index in indices]
     if not (names and isinstance(names, list) and all(isinstance(name, str) for name in names)):
-        raise InputError(f"{file}: names must be a list, or a map from 0, of class names")
-    count = description.get("nc", str(len(names)))
-    require(count == str(len(names)), f"{file}: nc is {count}, but there are {len(names)} names")
+        raise InputError("names must be a list, or a map from 0, of class names")
+    require(count in ("", str(len(names))), f"nc is {count}, but there are {len(names)} names")
     return names
 
 
@@ -73,59 +124,56 @@ def _portable(path: object) -> str:
     return str(path).strip().replace("\\", "/")
 
 
-def _locate(file: Path, entry: object, roots: list[Path]) -> Path:
-    """Find a path that `file` names. Roboflow writes "../train" for what lies beside the file."""
-    name = _portable(entry)
-    places = [root / name.removeprefix("../") for root in roots] + [root / name for root in roots]
-    for place in places:
-        if place.exists():
-            return place
-    raise InputError(f"{file}: cannot find {name}; looked for {places[0]}")
+def _locate(name: str, roots: list[Path], finder: Finder, stated_root: str = "") -> Path:
+    """As written comes first, but Roboflow writes "../train" for what lies beside the file."""
+    places = (root / form for root in roots for form in (name, name.removeprefix("../")))
+    relative = stated_root and not re.match(r"/|\w:/", name)
+    return finder.find(f"{stated_root}/{name}" if relative else name, places)
 
 
-def _images(place: Path, roots: list[Path]) -> list[Path]:
+def _images(place: Path, roots: list[Path], finder: Finder) -> list[Path]:
     if place.is_dir():
         return list_images(place)
     if place.suffix.lower() != ".txt":
         return [place]
-    return [_locate(place, line, [place.parent, *roots]) for _, line in _lines(place)]
+    roots = list(dict.fromkeys([place.parent, *roots]))
+    return [_locate(_portable(line), roots, finder) for line in read_lines(place).values()]
 
 
-def _label_file(image: Path) -> Path:
-    """The last folder named "images" becomes "labels"; without one, labels lie beside images."""
-    before, found, after = image.absolute().as_posix().rpartition("/images/")
-    file = Path(f"{before}/labels/{after}" if found else image).with_suffix(".txt")
-    capitals = file.with_suffix(".TXT")
-    return capitals if not file.exists() and capitals.exists() else file
+def _label_places(image: Path) -> Iterator[str]:
+    """Where labels may lie: with "labels" in place of a folder named "images", or beside it."""
+    stem = os.path.splitext(image.absolute())[0]
+    folders = reversed(list(_IMAGE_FOLDER.finditer(stem)))
+    stems = [stem[: f.start()] + name + stem[f.end() :] for f in folders for name in _LABEL_FOLDERS]
+    return (place + suffix for place in (*stems, stem) for suffix in (".txt", ".TXT"))
 
 
-def _records(images: list[Path], classes: int) -> Iterator[Record]:
-    for image in images:
-        size, labels = read_size(image), _label_file(image)
-        objects = []
-        for number, line in _lines(labels) if labels.is_file() else ():
+def _label_file(image: Path) -> str:
+    return next(filter(os.path.isfile, _label_places(image)), "")
+
+
+def _records(images: list[Path], labels: list[str], classes: int, pose: bool) -> Iterator[Record]:
+    for image, file in zip(images, labels, strict=True):
+        size, lines, objects = read_size(image), read_lines(Path(file)) if file else {}, []
+        for number, line in lines.items():
             try:
-                objects.append(_object(line, size, classes))
+                objects.append(_object(line, size, classes, pose))
             except InputError as error:
-                raise InputError(f"{labels}, line {number}: {error}") from None
-        yield Record(image, image.stem, size, objects)
+                raise InputError(f"{file}, line {number}: {error}") from None
+        yield Record(image, image.stem, size, objects, file, list(lines))
 
 
-def _lines(file: Path) -> list[tuple[int, str]]:
-    try:
-        lines = file.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise InputError(f"{file}: not UTF-8 text; save it again as UTF-8") from None
-    return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
-
-
-def _object(line: str, size: tuple[int, int], classes: int) -> Object:
+def _object(line: str, size: tuple[int, int], classes: int, pose: bool) -> Object:
     try:
         label, *values = map(float, line.split())
     except ValueError:
         raise InputError(f"expected numbers like 0.5 between spaces, not {line!r:.60}") from None
     if not (label.is_integer() and 0 <= label < classes):
         raise InputError(f"class {label:g} is not one of the {classes} names, counted from 0")
+    if pose or len(values) == 5:  # Keypoints, a score or a track's id follow the box.
+        values = values[:4]
+    elif len(values) % 3 == 1 and 2 in values[6::3] and set(values[6::3]) <= {0, 1, 2}:
+        raise InputError("holds keypoints, so the data set needs a data.yaml with kpt_shape")
     if not all(_PLAUSIBLE[0] <= value <= _PLAUSIBLE[1] for value in values):
         raise InputError("coordinates must be fractions of the image's size, from 0 to 1")
     if len(values) == 4 and min(values[2:]) >= 0:
