@@ -1,12 +1,15 @@
 import os
 import pickle
+import types
 from pathlib import Path
 
+import dill
 import pytest
 import torch
 
 from tests.builders import assert_same_rows, lively_model
 from yolov8_uq import InputError, load_model, save_model
+from yolov8_uq.model.checkpoint import read_checkpoint
 from yolov8_uq.model.dropout import DropoutConfig
 
 
@@ -60,6 +63,31 @@ def edited(change):
     return write
 
 
+def flip_a_bit(file):
+    data = bytearray(file.read_bytes())
+    data[
+        data.index(torch.load(file)["weights"]["backbone.stem.conv.weight"].numpy().tobytes())
+    ] ^= 1
+    file.write_bytes(data)
+
+
+def test_a_checkpoint_saved_without_checksums_opens(tmp_path, model):
+    torch.serialization.set_crc32_options(False)
+    try:
+        save_model(model, tmp_path / "m.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert load_model(tmp_path / "m.pt").fingerprint() == model.fingerprint()
+
+
+def test_dill_may_name_plain_types_and_no_others(tmp_path):
+    torch.save({"a": {1}, "b": frozenset({2})}, file := tmp_path / "m.pt", pickle_module=dill)
+    assert read_checkpoint(file) == {"a": {1}, "b": frozenset({2})}
+    torch.save({"a": types.CodeType}, file, pickle_module=dill)
+    with pytest.raises(InputError, match=r"m\.pt: refers to the type CodeType"):
+        read_checkpoint(file)
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -71,6 +99,10 @@ def edited(change):
         (edited(lambda c: c.update(version=99)), "needs a newer"),
         (edited(lambda c: c["weights"].pop("backbone.stem.conv.weight")), "backbone.stem.conv"),
         (edited(lambda c: c["weights"].update(stray=torch.ones(1))), "stray"),
+        (flip_a_bit, "fails its CRC"),
+        (edited(lambda c: c["weights"]["backbone.stem.norm.running_var"].fill_(torch.nan)), "NaN"),
+        (edited(lambda c: c["weights"]["backbone.stem.norm.bias"].fill_(torch.inf)), "infinite"),
+        (edited(lambda c: c["draws"].update(drawn=torch.tensor([torch.nan]))), "drawn holds NaN"),
     ],
 )
 def test_bad_files_are_refused_by_name(tmp_path, model, damage, message):

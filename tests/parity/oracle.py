@@ -7,6 +7,7 @@ import copy
 import sys
 from pathlib import Path
 
+import dill
 import numpy as np
 import torch
 from PIL import Image
@@ -94,7 +95,10 @@ def other_checkpoints(ultralytics, folder):
         network = tasks.DetectionModel(f"{name}.yaml", verbose=False)
         torch.save({"model": network}, folder / f"{name}.pt")
     network = tasks.SegmentationModel("yolov8n-seg.yaml", verbose=False)
+    network.model[-1].detect = ultralytics.nn.modules.Detect.forward  # as version 8.0 had it
     torch.save({"model": network}, folder / "yolov8n-seg.pt")
+    network = tasks.DetectionModel("yolov8n.yaml", ch=1, verbose=False)
+    torch.save({"model": network}, folder / "grey.pt")
 
     network = enliven(tasks.DetectionModel("yolov8n.yaml", nc=130, verbose=False))
     network.model[9].cv1.act = torch.nn.Identity()
@@ -102,7 +106,9 @@ def other_checkpoints(ultralytics, folder):
     network.criterion = network.init_criterion()
     metrics = {"fitness": np.float64(0.5), "curve": np.ones(3)}
     unfinished = {"model": None, "ema": network, "epoch": 3, "train_metrics": metrics}
-    torch.save({**unfinished, "train_args": {"data": folder}}, folder / "unfinished.pt")
+    unfinished["train_args"] = {"data": folder}
+    torch.save(unfinished, folder / "unfinished.pt")
+    torch.save(unfinished, folder / "dill.pt", pickle_module=dill)
     images = torch.rand(1, 3, 64, 64)
     torch.save((images, network(images)[1]["scores"].detach()), folder / "unfinished.answers")
     torch.save({"model": network.fuse(verbose=False)}, folder / "fused.pt")

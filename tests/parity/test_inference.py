@@ -57,9 +57,10 @@ def test_loading_does_not_import_ultralytics(oracle_folder):
     assert subprocess.check_output(command, text=True).strip() == "s"
 
 
+@pytest.mark.parametrize("file", ["unfinished.pt", "dill.pt"])
 @torch.no_grad()
-def test_unfinished_run_with_other_classes_and_a_linear_sppf(oracle_folder):
-    model = load_model(oracle_folder / "unfinished.pt")
+def test_unfinished_run_with_other_classes_and_a_linear_sppf(oracle_folder, file):
+    model = load_model(oracle_folder / file)
     images, class_logits = torch.load(oracle_folder / "unfinished.answers")
     assert len(model.spec.classes) == 130
     assert_within(model(images).class_logits.mT, class_logits)
@@ -68,9 +69,10 @@ def test_unfinished_run_with_other_classes_and_a_linear_sppf(oracle_folder):
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
-        ("yolo11n", "C3k2"),
+        ("yolo11n", "C3k2.*ExternalDetector"),
         ("yolov5n", "C3"),
-        ("yolov8n-seg", "Segment"),
+        ("yolov8n-seg", "a segmentation model"),
+        ("grey", "1-channel images"),
         ("yolov8n-p2", "three strides"),
         ("yolov8n-p6", "not a YOLOv8 detection model"),
         ("fused", "fused"),

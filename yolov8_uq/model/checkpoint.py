@@ -3,6 +3,7 @@
 import io
 import pickle
 import zipfile
+import zlib
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
@@ -21,6 +22,14 @@ from yolov8_uq.seeding import seeded
 
 FORMAT = "yolov8_uq.checkpoint"
 VERSION = 2
+_DAMAGE = (
+    pickle.UnpicklingError,
+    zipfile.BadZipFile,
+    zlib.error,
+    RuntimeError,
+    ValueError,
+    EOFError,
+)
 
 
 def save_model(
@@ -54,8 +63,10 @@ def load_model(path: str | PathLike[str]) -> Detector:
         if checkpoint.get("format") == FORMAT:
             model = _build(_read_spec(checkpoint["spec"]), checkpoint["weights"])
             model.draws = checkpoint.get("draws", {})
-            return model
-        return _build(*convert_ultralytics(checkpoint))
+        else:
+            model = _build(*convert_ultralytics(checkpoint))
+        _check_finite(model)
+        return model
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -67,12 +78,14 @@ def read_checkpoint(path: Path, lazily: bool = False) -> dict[str, Any]:
     require(path.is_file(), f"{path}: no such checkpoint file; {hint}")
     require(zipfile.is_zipfile(path), f"{path}: not a PyTorch checkpoint, or cut short")
     try:
+        if not lazily:
+            _check_checksums(path)
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         with torch.serialization.safe_globals(stand_ins(names)):
             checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=lazily)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError) as error:
+    except _DAMAGE as error:
         raise InputError(f"{path}: damaged, or not a checkpoint that is safe to open") from error
     require(isinstance(checkpoint, dict), f"{path}: not a yolov8_uq or Ultralytics checkpoint")
     if checkpoint.get("format") == FORMAT:
@@ -83,6 +96,20 @@ def read_checkpoint(path: Path, lazily: bool = False) -> dict[str, Any]:
             finished = len(history) == epochs
             checkpoint["run"] = {"history": history, "epochs": epochs, "finished": finished}
     return checkpoint
+
+
+def _check_checksums(path: Path) -> None:
+    """Torch does not check them. It can be told not to write them, and then they are 0."""
+    with zipfile.ZipFile(path) as archive:
+        if (name := archive.testzip()) and any(entry.CRC for entry in archive.infolist()):
+            raise InputError(f"damaged: {name} fails its CRC checksum; copy or download it again")
+
+
+def _check_finite(model: Detector) -> None:
+    for name, tensor in (*model.state_dict().items(), *model.draws.items()):
+        # A variance that overflowed in half precision only switches its channel off.
+        wrong = tensor.isnan() if name.endswith("running_var") else ~tensor.isfinite()
+        require(not wrong.any(), f"{name} holds NaN or infinite weights; its training diverged")
 
 
 def _read_spec(fields: dict[str, Any]) -> ModelSpec:

@@ -14,7 +14,13 @@ from yolov8_uq.data.letterbox import MAX_IMAGE_SIZE, padded_size
 from yolov8_uq.errors import InputError, require
 from yolov8_uq.model.spec import DFL_BINS, SCALES, ModelSpec
 
-_EXPECTED_CLASSES = re.compile(r"(ultralytics|torch\.nn\.modules|pathlib|numpy|argparse)\.")
+_EXPECTED_CLASSES = re.compile(
+    r"(ultralytics|torch\.nn\.modules|pathlib|numpy|argparse)\."
+    r"|(builtins\.getattr|dill\._dill\._create_array)$"  # bound methods, and dill's NumPy arrays
+)
+# Ultralytics 8.0 to 8.2 saved with dill where it was installed, which looks up types by name.
+_DILL_LOOKUP = "dill._dill._load_type"
+_OTHER_FAMILY = "To use another detector, wrap it in ExternalDetector"
 _LAYERS = {
     "0": "backbone.stem",
     "1": "backbone.stride4.down",
@@ -65,15 +71,26 @@ class _StandIn:
             vars(self).update(state)
 
 
+_DILL_TYPES: dict[str, type] = {
+    "MethodType": _StandIn,  # in a fused model, which is refused later for that reason
+    **{kind.__name__: kind for kind in (set, frozenset, list, tuple, dict)},
+}
+
+
 def stand_ins(names: list[str]) -> list[Any]:
     """An inert class for each dotted name, in the form that `safe_globals` takes."""
-    foreign = sorted(name for name in names if not _EXPECTED_CLASSES.match(name))
+    classes = [name for name in names if name != _DILL_LOOKUP]
+    foreign = ", ".join(sorted(name for name in classes if not _EXPECTED_CLASSES.match(name)))
+    require(not foreign, f"refers to {foreign}, which no YOLOv8 checkpoint needs. {_OTHER_FAMILY}")
+    inert = [(type(name.rpartition(".")[2], (_StandIn,), {}), name) for name in classes]
+    return [*inert, (_dill_type, _DILL_LOOKUP), *_DILL_TYPES.values()]
+
+
+def _dill_type(name: object) -> type:
     require(
-        foreign != ["builtins.getattr"],  # how pickle stores the bound methods of a fused model
-        "its BatchNorm layers seem to be fused away; use the file as saved before model.fuse()",
+        str(name) in _DILL_TYPES, f"refers to the type {name}, which no YOLOv8 checkpoint needs"
     )
-    require(not foreign, f"refers to {', '.join(foreign)}, which no YOLOv8 checkpoint needs")
-    return [(type(name.rpartition(".")[2], (_StandIn,), {}), name) for name in names]
+    return _DILL_TYPES[str(name)]
 
 
 def our_key(key: str) -> str:
@@ -92,14 +109,26 @@ def convert_ultralytics(checkpoint: dict[str, Any]) -> tuple[ModelSpec, dict[str
     kinds = {name: type(module).__name__ for name, module in modules.items()}
     sppf_activation = kinds.pop(_SPPF_ACTIVATION, None) != "Identity"
     foreign = sorted(set(kinds.values()) - _MODULES)
-    require(not foreign, f"not a YOLOv8 detection model: it holds {', '.join(foreign)}")
+    task = re.fullmatch("(Segmentation|Pose|OBB|Classification)Model", kinds[""])
+    require(
+        not foreign,
+        f"not a YOLOv8 detection model{f' but a {task[1].lower()} model' if task else ''}: "
+        f"it holds {', '.join(foreign)}. {_OTHER_FAMILY}",
+    )
+    require(
+        all("bn" in modules[name]._modules for name, kind in kinds.items() if kind == "Conv"),
+        "its BatchNorm layers are fused away; use the file as saved before model.fuse()",
+    )
     tensors = {
         f"{name}.{key}": tensor.detach()
         for name, module in modules.items()
         for key, tensor in (module._parameters | module._buffers).items()
         if tensor is not None
     }
-    require(_DFL_KEY in tensors, "not a YOLOv8 detection model with three strides (8, 16, 32)")
+    require(
+        _DFL_KEY in tensors,
+        f"not a YOLOv8 detection model with three strides (8, 16, 32). {_OTHER_FAMILY}",
+    )
     bins = tensors.pop(_DFL_KEY).flatten().tolist()
     require(bins == list(range(DFL_BINS)), f"its DFL bins are not 0 to {DFL_BINS - 1}")
 
@@ -111,12 +140,15 @@ def _describe(
     root: Any, weights: dict[str, Tensor], train_args: dict[str, Any], sppf_activation: bool
 ) -> ModelSpec:
     try:
-        stem = len(weights["backbone.stem.conv.weight"])
+        stem, channels = weights["backbone.stem.conv.weight"].shape[:2]
         size = next(size for size, scale in SCALES.items() if scale.widths[0] == stem)
         classes, class_width = weights["head.classes.0.out.weight"].shape[:2]
         names = tuple(str(root.names[index]) for index in range(classes))
     except (LookupError, StopIteration, AttributeError):
-        raise InputError("its layers or class names are not those of YOLOv8 n to x") from None
+        raise InputError(
+            f"its layers or class names are not those of YOLOv8 n to x. {_OTHER_FAMILY}"
+        ) from None
+    require(channels == 3, f"takes {channels}-channel images, but only RGB models can be loaded")
     image_size = train_args.get("imgsz") or 640
     image_size = max(image_size) if isinstance(image_size, list | tuple) else image_size
     return ModelSpec(
