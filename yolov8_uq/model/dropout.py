@@ -42,7 +42,8 @@ class Dropout(nn.Module, ABC):
 
     def _drop(self, x: Tensor, keep: Tensor) -> Tensor:
         # The CPU converts bytes to floats with vector instructions, and booleans without.
-        factor = keep.view(torch.uint8).to(x.dtype)
+        # Triton, which compiles for a GPU, cannot view a boolean as a byte.
+        factor = (keep.view(torch.uint8) if keep.is_cpu else keep).to(x.dtype)
         return torch.addcmul(x.new_zeros(()), factor, x, value=1 / (1 - self.p))
 
     def extra_repr(self) -> str:
