@@ -36,8 +36,7 @@ def test_predicted_sigma_tracks_the_label_noise(readings):
     by_noise = readings.loc[["plain", "blurred"]].sort_values("true_sigma")
     assert by_noise.aleatoric_sigma.iloc[1:].is_monotonic_increasing
     assert np.corrcoef(by_noise.true_sigma, by_noise.aleatoric_sigma)[0, 1] > 0.9
-    # Six epochs reach 2.0 to 2.9 px, depending on the method, the seed and the processor.
-    assert 1.8 < by_noise.aleatoric_sigma.iloc[-1] < 4
+    assert 2.0 < by_noise.aleatoric_sigma.iloc[-1] < 4
 
 
 def test_the_unseen_kind_is_epistemically_uncertain(readings):

@@ -17,6 +17,7 @@ from yolov8_uq.commands.predict import PredictConfig, predict
 from yolov8_uq.data.augment import AugmentConfig
 from yolov8_uq.data.images import list_images
 from yolov8_uq.data.scenes import SIZE, SceneObject, write_scenes
+from yolov8_uq.folders import claim
 from yolov8_uq.model.dropout import DropoutSettings
 from yolov8_uq.ops.boxes import iou
 from yolov8_uq.ops.matching import CORRECT_IOU
@@ -27,6 +28,7 @@ from yolov8_uq.study.evaluate import evaluate
 from yolov8_uq.study.results import number, overview, write_table
 from yolov8_uq.training.config import TrainConfig
 from yolov8_uq.training.loop import train
+from yolov8_uq.training.losses import AleatoricConfig
 from yolov8_uq.training.optim import OptimizerConfig
 
 log = logging.getLogger(__name__)
@@ -47,7 +49,9 @@ class DemoConfig:
 
 
 def main(arguments: Sequence[str]) -> None:
-    print(run_demo(parse(DemoConfig, "demo", arguments)))
+    config = parse(DemoConfig, "demo", arguments)
+    with claim(config.out, "by_kind.csv"):
+        print(run_demo(config))
 
 
 def run_demo(config: DemoConfig) -> str:
@@ -84,7 +88,7 @@ def run_demo(config: DemoConfig) -> str:
     )
     return (
         f"\n{overview(results)}\n\n"
-        "What each method says about objects whose uncertainty is known (sigmas in px):\n"
+        "Each method's uncertainty for objects of known kinds (sigmas in px):\n"
         f"{by_kind.to_string(index=False, float_format=number, na_rep='-')}\n\n"
         f"Pictures: {config.out / 'pictures'}\n"
         f"Report:   {write_report(ReportConfig(study.out))}"
@@ -105,11 +109,18 @@ def _train_methods(config: DemoConfig, scenes: Path) -> dict[str, StudyMethod]:
         seed=config.seed,
         device=config.device,
         workers=0,
+        validate_every=6,
         optimizer=OptimizerConfig(lr=0.003, warmup_epochs=0.5),
         augment=augment,
     )
+    # Under dropout, six epochs of the detection loss leave little trace of blur in the features,
+    # and a head that only reads them predicts nearly the mean noise. So it shapes them too.
     dropout = replace(
-        ensemble, out=config.out / "dropout", members=1, dropout=DropoutSettings("head", 0.3)
+        ensemble,
+        out=config.out / "mc_dropout",
+        members=1,
+        dropout=DropoutSettings("head", 0.3),
+        aleatoric=AleatoricConfig(coupled=True, weight=1.0),
     )
     *members, with_dropout = _train_side_by_side([*ensemble.runs(), dropout])
     return {
@@ -120,7 +131,7 @@ def _train_methods(config: DemoConfig, scenes: Path) -> dict[str, StudyMethod]:
 
 
 def _train_side_by_side(runs: list[TrainConfig]) -> list[Path]:
-    """On images this small, two runs with a core each are half again as fast as one with both."""
+    """On images this small, two runs with a core each are 1.5 times as fast as one with both."""
     threads, checkpoints = torch.get_num_threads(), []
     processes = min(len(runs), threads)
     log.info("Training %d models, %d at a time", len(runs), processes)

@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 from yolov8_uq.data.images import Pixels
-from yolov8_uq.files import write_text
+from yolov8_uq.files import atomic_write, write_text
 from yolov8_uq.seeding import derive_seed
 
 SIZE = 96
@@ -41,14 +41,14 @@ class SceneObject(NamedTuple):
 
 def write_scenes(root: Path, split: str, count: int, seed: int = 0) -> list[SceneObject]:
     """Add a split to a COCO data set at `root`, and return what is really in its images."""
-    folder = root / "images" / split
-    folder.mkdir(parents=True, exist_ok=True)
     images, objects = [], []
     for index in range(count):
         rng = np.random.default_rng(derive_seed(seed, split, index))
         pixels, drawn = draw_scene(index, rng, with_unseen=split != "train")
-        Image.fromarray(pixels).save(folder / f"{split}{index:04}.bmp")
-        images.append(dict(id=index, file_name=f"{split}{index:04}.bmp", width=SIZE, height=SIZE))
+        name = f"{split}{index:04}.bmp"
+        with atomic_write(root / "images" / split / name) as file:
+            Image.fromarray(pixels).save(file, "BMP")
+        images.append(dict(id=index, file_name=name, width=SIZE, height=SIZE))
         objects += drawn
     document = {
         "images": images,
@@ -62,13 +62,13 @@ def write_scenes(root: Path, split: str, count: int, seed: int = 0) -> list[Scen
 def draw_scene(
     index: int, rng: np.random.Generator, with_unseen: bool
 ) -> tuple[Pixels, list[SceneObject]]:
-    """Two to four objects, each in a quarter of its own, on a softly shaded ground."""
+    """Two to four objects, each in a quarter of its own, on a softly shaded background."""
     kinds = [kind for kind in KINDS if with_unseen or kind != "unseen"]
-    odds = np.array([KINDS[kind] for kind in kinds])
+    frequencies = np.array([KINDS[kind] for kind in kinds])
     shading = rng.uniform(25, 70, (3, 3, 1)) + rng.uniform(-8, 8, (3, 3, 3))
     canvas, objects = cv2.resize(shading, (SIZE, SIZE), interpolation=cv2.INTER_CUBIC), []
     for cell in rng.permutation(4)[: rng.integers(2, 5)]:
-        kind = str(rng.choice(kinds, p=odds / odds.sum()))
+        kind = str(rng.choice(kinds, p=frequencies / frequencies.sum()))
         sides = rng.uniform(24, 36) * rng.uniform(0.9, 1.1, 2)
         corner = np.array(divmod(cell, 2)) * _CELL + rng.uniform(4, _CELL - 4 - sides)
         box = np.concatenate([corner, corner + sides])
