@@ -11,13 +11,13 @@ import pytest
 import torch
 
 from tests.builders import lively_model
-from yolov8_uq import load_model, save_model
+from yolov8_uq import InputError, load_model, save_model
 from yolov8_uq.commands.main import main
 from yolov8_uq.data.augment import AugmentConfig
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.data.loader import TrainingBatches
 from yolov8_uq.data.scenes import CLASSES, write_scenes
-from yolov8_uq.hardware import World
+from yolov8_uq.hardware import World, join_world
 from yolov8_uq.training.validation import validate
 
 ROOT = Path(__file__).parent.parent
@@ -85,6 +85,7 @@ def test_a_rank_of_backgrounds_trains_and_sharded_validation_is_exact(half_empty
     ]
     done = torchrun("train.py", *options, "--out", tmp_path / "run")
     assert done.returncode == 0, done.stderr
+    assert "deprecated" not in done.stderr
     alone = validate(
         load_model(tmp_path / "run/last.pt"),
         load_dataset(half_empty, "val"),
@@ -166,3 +167,9 @@ def test_a_recipe_s_own_parameters_learn_from_all_ranks(scenes, tmp_path):
     run_with_two_ranks_and_one("train", options, tmp_path)
     two, one = (load_model(tmp_path / ranks / "last.pt").draws for ranks in ("two", "one"))
     torch.testing.assert_close(two, one, rtol=0, atol=2e-4)
+
+
+def test_one_gpu_for_all_ranks_is_refused(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with pytest.raises(InputError, match="every rank on one GPU"), join_world("cuda:0"):
+        pass

@@ -45,7 +45,7 @@ def resolve_dtype(precision: Precision, device: torch.device) -> torch.dtype:
 
 
 def available_cores() -> int:
-    """The cores that this process may use, shared fairly among the ranks on this machine."""
+    """The cores that this process may use, divided evenly among the ranks on this machine."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
@@ -95,13 +95,19 @@ class World:
 @contextmanager
 def join_world(device_name: str = "auto", patience: timedelta | None = None) -> Iterator[World]:
     """Join the processes that torchrun started, if it did. They wait `patience` for each other."""
+    require(
+        not device_name.startswith("cuda:") or int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == 1,
+        f"device {device_name} would put every rank on one GPU; use device cuda, and choose the "
+        "GPUs with CUDA_VISIBLE_DEVICES",
+    )
     device = resolve_device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield World(device)
         return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=patience)
+    nccl = device.type == "cuda" and dist.is_nccl_available()  # Windows has no NCCL.
+    dist.init_process_group("nccl" if nccl else "gloo", timeout=patience)
     # No `finally`: a failing rank must exit at once, so that torchrun stops the others.
     yield World(device, dist.get_rank(), dist.get_world_size())
     # DDP holds the group in a cycle. Left alive, its threads can abort the interpreter's exit.

@@ -1,4 +1,4 @@
-# Teaches a trained detector what a sampler says about its boxes.
+# Teaches a trained detector the uncertainty that a sampler finds for its boxes.
 # Give --weights, --distill.teacher.weights, --data and --out.
 freeze: detector
 optimizer: {lr: 0.005, warmup_epochs: 1}

@@ -1,4 +1,4 @@
-# Goes on training a detector at a constant rate, and fits a Gaussian to where it wanders.
+# Trains a detector further at a constant learning rate, and fits a Gaussian to its weights.
 # Give --weights, --data and --out.
 epochs: 12
 optimizer: {lr: 0.0005, final_lr_share: 1, warmup_epochs: 1}

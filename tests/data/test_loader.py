@@ -1,3 +1,4 @@
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ from yolov8_uq import InputError
 from yolov8_uq.data.augment import AugmentConfig, Example, augment
 from yolov8_uq.data.dataset import Dataset, Object, Record
 from yolov8_uq.data.letterbox import GREY
-from yolov8_uq.data.loader import TrainingBatches, in_workers
+from yolov8_uq.data.loader import TrainingBatches, Workers, in_workers
 
 SAME_COLOURS = AugmentConfig(hue=0, saturation=0, value=0, pixel=0, mosaic_off_epochs=1)
 
@@ -101,3 +102,13 @@ def test_a_worker_s_input_error_arrives_as_one_line(batches, tmp_path):
     (tmp_path / "3.png").write_bytes(b"not an image")
     with pytest.raises(InputError, match=r"^\S+3\.png: cannot be read[^\n]*$"):
         list(in_workers(batches, [(4, 0), (5, 0)], workers=1))
+
+
+class ProcessIds:
+    def __getitem__(self, key):
+        return os.getpid()
+
+
+def test_reused_workers_are_started_once():
+    workers = Workers(ProcessIds(), [0], count=1, pin_memory=False, reused=True)
+    assert list(workers) == list(workers) != [os.getpid()]

@@ -15,7 +15,7 @@ from yolov8_uq.data.letterbox import GREY
 from yolov8_uq.errors import require
 
 _MIN_SIDE_PX = 2
-_MIN_VISIBLE_SHARE = 0.1
+_MIN_VISIBLE_FRACTION = 0.1
 _MAX_ASPECT = 100
 
 
@@ -28,13 +28,13 @@ class AugmentConfig:
     scale: float = 0.5
     """Zoom by a factor from 1 - scale to 1 + scale."""
     translate: float = 0.1
-    """Shift by up to this share of the image size."""
+    """Shift by up to this fraction of the image size."""
     rotate: float = 0.0
     """Rotate by up to this many degrees."""
     flip: float = 0.5
     """Probability of swapping left and right."""
     hue: float = 0.015
-    """Turn the hue by up to this share of the colour circle."""
+    """Turn the hue by up to this fraction of the colour circle."""
     saturation: float = 0.7
     """Multiply the saturation by a factor within this of 1."""
     value: float = 0.4
@@ -95,7 +95,7 @@ def warp(example: Example, matrix: np.ndarray, size: int) -> Example:
     sides = boxes[:, 2:] - boxes[:, :2]
     keep = (
         (sides.min(1) > _MIN_SIDE_PX)
-        & (sides.prod(1) > _MIN_VISIBLE_SHARE * (whole[:, 2:] - whole[:, :2]).prod(1))
+        & (sides.prod(1) > _MIN_VISIBLE_FRACTION * (whole[:, 2:] - whole[:, :2]).prod(1))
         & (sides.max(1) < _MAX_ASPECT * sides.min(1))
     )
     return Example(np.asarray(pixels), boxes[keep], example.labels[keep])

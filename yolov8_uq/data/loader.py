@@ -90,24 +90,39 @@ def default_workers(device: torch.device) -> int:
     return 0 if device.type == "cpu" else min(available_cores() - 1, 16)
 
 
+class Workers:
+    """Yields `source[key]` for each key in order, computed ahead in `count` processes.
+
+    With `reused`, the processes wait for the next pass over `keys` instead of ending.
+    """
+
+    def __init__(
+        self, source: Any, keys: Iterable[Any], count: int, pin_memory: bool, reused: bool
+    ) -> None:
+        self._loader = DataLoader(
+            _Guarded(source),
+            batch_size=None,
+            sampler=keys,
+            num_workers=count,
+            collate_fn=_unchanged,
+            pin_memory=pin_memory,
+            persistent_workers=reused and count > 0,
+            worker_init_fn=_start_worker,
+            generator=torch.Generator(),  # or starting it would advance the global stream
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        for item in self._loader:
+            if isinstance(item, InputError):
+                raise item
+            yield item
+
+
 def in_workers(
     source: Any, keys: Iterable[Any], workers: int, pin_memory: bool = False
 ) -> Iterator[Any]:
-    """Yield `source[key]` for each key in order, computed ahead in `workers` processes."""
-    loader = DataLoader(
-        _Guarded(source),
-        batch_size=None,
-        sampler=keys,
-        num_workers=workers,
-        collate_fn=_unchanged,
-        pin_memory=pin_memory,
-        worker_init_fn=_start_worker,
-        generator=torch.Generator(),  # or starting it would advance the global stream
-    )
-    for item in loader:
-        if isinstance(item, InputError):
-            raise item
-        yield item
+    """One pass of `Workers`."""
+    return iter(Workers(source, keys, workers, pin_memory, reused=False))
 
 
 class _Guarded(torch.utils.data.Dataset[Any]):

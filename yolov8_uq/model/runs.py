@@ -15,7 +15,7 @@ class RunFacts:
     epochs: int
     """The epochs that were planned."""
     finished: bool
-    """Whether all is done, the weight draws and the validation after the last epoch included."""
+    """Whether all epochs are done, and any weight draws have been stored after them."""
     member: int | None = None
     """The run's index in its ensemble."""
     members: int | None = None
@@ -67,6 +67,6 @@ def _finished(run: Path) -> RunFacts | None:
         done = len(facts.history)
         cause = f"only {done} of {facts.epochs} epochs are done"
         if done == facts.epochs:
-            cause = "stopped after its last epoch, before it was finished"
+            cause = "stopped after its last epoch, before it stored its weight draws"
         require(facts.finished, f"{run}: {cause}; resume it, or name {file}")
     return facts

@@ -73,7 +73,7 @@ class AleatoricHead(AnchorNetwork):
 class Distilled(NamedTuple):
     shift_grid: Tensor  # [N, 4] from the detector's box to the sampler's mean
     cholesky: Tensor  # [N, 4, 4] lower triangular L; the precision of the edges is L L^T
-    epistemic_share: Tensor  # [N] the part of the class entropy that is epistemic
+    epistemic_share: Tensor  # [N] the fraction of the class entropy that is epistemic
 
     def covariance_grid(self) -> Tensor:
         identity = torch.eye(4, device=self.cholesky.device)
@@ -82,7 +82,7 @@ class Distilled(NamedTuple):
 
 
 class EpistemicHead(AnchorNetwork):
-    """Predicts in one pass what a whole sampler would say about a box.
+    """Predicts in one pass the uncertainty that a sampler would find for a box.
 
     It follows Structured Uncertainty Prediction Networks (Campbell's lecture): a Gaussian is given
     by its mean and the Cholesky factor of its precision, so its density is cheap and always valid.
@@ -93,7 +93,7 @@ class EpistemicHead(AnchorNetwork):
 
     def forward(self, output: HeadOutput) -> Distilled:
         prior, outputs = self.read(output, "edges")
-        shift, correction, below, share = outputs.split([4, 4, 6, 1], dim=1)
+        shift, correction, below, fraction = outputs.split([4, 4, 6, 1], dim=1)
         log_variance = (prior + _START + correction).clamp(*LOG_VARIANCE_RANGE)
         unit = torch.eye(4, device=prior.device).repeat(len(prior), 1, 1)
         rows, columns = torch.tril_indices(4, 4, -1, device=prior.device)
@@ -101,5 +101,5 @@ class EpistemicHead(AnchorNetwork):
         return Distilled(
             shift_grid=shift * (prior / 2).exp(),
             cholesky=unit * (-log_variance / 2).exp()[:, :, None],
-            epistemic_share=(share[:, 0] + _START).sigmoid(),
+            epistemic_share=(fraction[:, 0] + _START).sigmoid(),
         )

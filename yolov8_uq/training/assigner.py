@@ -23,7 +23,7 @@ PAIR_BUDGET = 2**21
 
 @dataclass(frozen=True, eq=False)
 class Assignment(Rows):
-    """One row per nomination. Those that came to nothing stay, so that the shapes are fixed."""
+    """One row per nomination. Unsuccessful ones stay, so that the shapes are fixed."""
 
     image: Tensor  # [N]
     anchor: Tensor  # [N]

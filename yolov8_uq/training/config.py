@@ -35,6 +35,8 @@ class TrainConfig(Recipes):
     """The split to learn from."""
     val_split: str | None = "val"
     """The split to validate on, if the data set has it."""
+    white_level: int | None = None
+    """The value of white in 16-bit images, such as 4095 for 12 bits; by default 65535."""
     size: Size | None = None
     """The model's size; by default that of weights, or n."""
     weights: Path | None = None
@@ -64,7 +66,7 @@ class TrainConfig(Recipes):
     compile: bool = False
     """Use torch.compile."""
     sync_batchnorm: bool = False
-    """Share BatchNorm statistics between ranks (GPUs only)."""
+    """Compute BatchNorm statistics over all ranks (GPUs only)."""
     workers: int | None = None
     """Loader processes per rank; by default none on a CPU and one per core on a GPU."""
     optimizer: OptimizerConfig = OptimizerConfig()

@@ -34,10 +34,10 @@ class LossConfig:
 
 @dataclass(frozen=True)
 class AleatoricConfig:
-    head: Literal["edges", "xywh", "none"] = "edges"
-    """What the aleatoric head predicts variances of, or none for a model without it."""
+    head: Literal["edges", "xywh", "none"] | None = None
+    """What the head predicts variances of, or none for no head; by default as weights, or edges."""
     coupled: bool = False
-    """Let its loss shape the detector's features and share their clipping, as in the thesis."""
+    """Let its loss shape the detector's features and be clipped with them, as in the thesis."""
     weight: float = 0.1
     """Weight of the heteroscedastic loss."""
     anneal_epochs: float = 0.0

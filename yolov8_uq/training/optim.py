@@ -19,15 +19,15 @@ class OptimizerConfig:
     lr: float = 0.002
     """The learning rate after warm-up."""
     final_lr_share: float = 0.01
-    """The rate falls linearly, epoch by epoch, towards this share of lr."""
+    """The learning rate falls linearly, epoch by epoch, towards this fraction of lr."""
     momentum: float = 0.9
     """SGD's momentum, or AdamW's first beta."""
     weight_decay: float = 0.0005
     """Applied to convolution and linear weights, not to biases or BatchNorm."""
     warmup_epochs: float = 3.0
-    """The rate rises from 0, and SGD's momentum from 0.8, over this many epochs."""
+    """The learning rate rises from 0, and SGD's momentum from 0.8, over this many epochs."""
     warmup_bias_lr: float = 0.0
-    """The rate that biases start the warm-up at."""
+    """The learning rate that biases start the warm-up at."""
     max_grad_norm: float = 10.0
     """Gradients are clipped to this norm."""
 
@@ -61,7 +61,7 @@ def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Op
 def apply_schedule(
     optimizer: torch.optim.Optimizer, config: OptimizerConfig, epoch: float, epochs: int
 ) -> None:
-    """Set the rates for a point in training; `epoch` counts fractions. No state is kept."""
+    """Set the learning rates for a point in training, given as a fractional `epoch`."""
     lr = config.lr * (1 - (1 - config.final_lr_share) * int(epoch) / epochs)
     warmup_epochs = min(config.warmup_epochs, epochs - 1)
     progress = min(1, epoch / warmup_epochs) if warmup_epochs else 1
@@ -72,7 +72,7 @@ def apply_schedule(
 
 
 class MovingAverage:
-    """An exponential average of a model's weights and statistics, whose memory grows with time."""
+    """An exponential moving average (EMA) of a model's state, whose decay rises with time."""
 
     def __init__(self, model: Detector) -> None:
         self.model = copy.deepcopy(model).eval().requires_grad_(False)

@@ -1,5 +1,6 @@
 """One optimiser step, and the state that it changes."""
 
+import inspect
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -22,6 +23,12 @@ from yolov8_uq.training.config import TrainConfig
 from yolov8_uq.training.losses import aleatoric_loss, detection_losses
 from yolov8_uq.training.optim import MovingAverage, apply_schedule, build_optimizer
 from yolov8_uq.training.recipes.base import Recipe
+
+# Torch 2.14 renamed this argument.
+_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+_NO_BUFFER_SYNC: dict[str, Any] = {
+    "forward_sync_buffers" if _RENAMED else "broadcast_buffers": False
+}
 
 
 class Objective(nn.Module):
@@ -46,7 +53,7 @@ class Objective(nn.Module):
         terms = {}
         if output.class_logits.requires_grad:
             terms = detection_losses(output, targets, assignment, self.world.mean)
-        if head := self.model.aleatoric:
+        if (head := self.model.aleatoric) and head.training:
             terms["aleatoric"] = aleatoric_loss(
                 head, output, targets, assignment, self.config.aleatoric, self.world.mean
             )
@@ -80,7 +87,7 @@ class Learner:
         self.scaler = torch.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
         self.objective: nn.Module = objective
         if world.size > 1:  # No step reads a buffer, and only the main rank's are saved.
-            self.objective = DistributedDataParallel(objective, broadcast_buffers=False)
+            self.objective = DistributedDataParallel(objective, **_NO_BUFFER_SYNC)
         self.steps_taken = 0
 
         # Clipping the other heads on their own keeps them from changing the detector's steps.
@@ -96,8 +103,8 @@ class Learner:
         config, device = self.config, self.world.device
         epoch = self.steps_taken / self.steps_per_epoch
         apply_schedule(self.optimizer, config.optimizer, epoch, config.total_epochs)
-        for rates in self.optimizer.param_groups:
-            rates["lr"] *= self.recipe.rate_share(epoch)
+        for parameters in self.optimizer.param_groups:
+            parameters["lr"] *= self.recipe.rate_share(epoch)
         weights = {"box": config.loss.box, "classes": config.loss.classes, "dfl": config.loss.dfl}
         weights |= {"aleatoric": config.aleatoric.weight_at(epoch), "unmatched": 0}
 
@@ -108,7 +115,7 @@ class Learner:
                     on_device = (x.to(device, non_blocking=True) for x in (pixels, targets))
                     terms = self.objective(*on_device, epoch)
                     loss = torch.stack([weights.get(n, 1) * terms[n] for n in terms]).sum()
-                    # YOLOv8's rates are meant for the sum over a batch, not the mean.
+                    # YOLOv8's learning rates are meant for the sum over a batch, not the mean.
                     self.scaler.scale(loss * (config.batch_size / len(batches))).backward()
                 for name, term in terms.items():
                     means[name] = means.get(name, 0) + term.detach() / len(batches)
@@ -141,8 +148,10 @@ class Learner:
     def restore(self, checkpoint: dict[str, Any]) -> None:
         state = checkpoint["training"]["learner"]
         self.steps_taken = state["steps_taken"]
-        self.model.load_state_dict(state["live_weights"])
-        self.average.model.load_state_dict(checkpoint["weights"])
+        pairs = (self.model, state["live_weights"]), (self.average.model, checkpoint["weights"])
+        for model, weights in pairs:  # Version 1 could hold an epistemic head beside new draws.
+            model.load_state_dict({name: weights[name] for name in model.state_dict()})
+        self.average.model.draws = checkpoint["draws"]
         self.recipe.load_state_dict(state.get("recipe", {}))
         self.optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:

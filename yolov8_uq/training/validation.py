@@ -1,9 +1,9 @@
-"""mAP during training, shared out over the ranks."""
+"""mAP during training, divided among the ranks."""
 
 from yolov8_uq.data.chunks import Chunks
 from yolov8_uq.data.corruptions import CLEAN
 from yolov8_uq.data.dataset import Dataset
-from yolov8_uq.data.loader import in_workers
+from yolov8_uq.data.loader import Workers
 from yolov8_uq.hardware import Precision, World
 from yolov8_uq.metrics.coco_map import coco_map
 from yolov8_uq.model.detector import Detector
@@ -11,19 +11,28 @@ from yolov8_uq.predictor import Predictor
 from yolov8_uq.structures import Boxes
 
 
+def validation_images(dataset: Dataset, world: World, workers: int) -> Workers:
+    """This rank's chunks of `dataset`, from processes that last through several validations."""
+    chunks = Chunks(dataset)
+    keys = [(CLEAN, chunk) for chunk in range(world.rank, len(chunks), world.size)]
+    return Workers(chunks, keys, min(workers, len(keys)), pin_memory=False, reused=True)
+
+
 def validate(
     model: Detector,
     dataset: Dataset,
     world: World,
-    workers: int = 0,
+    loaded: Workers | None = None,
     precision: Precision = "float32",
+    max_batch_size: int | None = None,
 ) -> dict[str, float]:
     """The mAP that `evaluate` would give one pass of `model` on clean images."""
     world.broadcast(model.buffers())  # Each rank has averaged its own BatchNorm statistics.
     predictor, chunks = Predictor(model, device=world.device, precision=precision), Chunks(dataset)
+    predictor.batch_size = min(predictor.batch_size, max_batch_size or predictor.batch_size)
     mine = range(world.rank, len(chunks), world.size)
     parts = []
-    loaded = in_workers(chunks, [(CLEAN, chunk) for chunk in mine], workers)
+    loaded = loaded or validation_images(dataset, world, workers=0)
     for chunk, images in zip(mine, loaded, strict=True):
         parts.append(chunks.renumber(predictor.sample_for_map(images)[1], chunk))
     found = Boxes.cat([part for of_rank in world.gather(parts) for part in of_rank])

@@ -58,7 +58,8 @@ def _member(file: Path, method: MethodConfig) -> Sampler:
             not method.dropout.given, f"{file}: is sampled by its drawn weights, not by dropout"
         )
         return WeightDraws(model, method.samples)
-    if dropout := method.dropout.over(model.spec.dropout):
+    # A distilled model predicts the spread itself, so its own dropout would count it twice.
+    if dropout := method.dropout.over(None if model.epistemic else model.spec.dropout):
         samples = DEFAULT_SAMPLES if method.samples is None else method.samples
         return MCDropout(model, dropout.site, dropout.p, samples, dropout.kind)
     require(

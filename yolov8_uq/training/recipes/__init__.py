@@ -22,7 +22,7 @@ class Recipes:
     swag: SwagConfig | None = None
     """Fit a Gaussian to the weights that training passes through."""
     distill: DistillConfig | None = None
-    """Learn to predict in one pass what a sampler would say."""
+    """Learn to predict in one pass the uncertainty that a sampler would find."""
 
     def __post_init__(self) -> None:
         require(len(self.chosen()) <= 1, f"a run follows one recipe, not {self.chosen()}")

@@ -12,7 +12,7 @@ from yolov8_uq.model.head import HeadOutput
 Draws = dict[str, Tensor]
 """T values [T, ...] for some names of a detector's state dict."""
 Images = Callable[[], Iterator[Tensor]]
-"""Starts a pass over augmented training images, in batches."""
+"""Starts a pass over augmented training images, in the batches that this rank trains on."""
 
 
 class Run(NamedTuple):
@@ -22,10 +22,11 @@ class Run(NamedTuple):
     min_side_px: float
     precision: Precision
     world: World
+    accumulate: int = 1
 
 
 class Recipe(nn.Module):
-    """Its parameters are trained with the model's. Only its state dict survives a resumption."""
+    """Its parameters are trained with the model's. A resumed run restores only its state dict."""
 
     identity = ""
     """Names whatever the result depends on besides the settings."""
@@ -37,7 +38,7 @@ class Recipe(nn.Module):
     def penalties(
         self, model: Detector, images: Tensor, outputs: list[HeadOutput], epoch: float
     ) -> dict[str, Tensor]:
-        """Further terms of the loss, already weighted. `epoch` counts fractions, from 0."""
+        """Further terms of the loss, already weighted. `epoch` is fractional, from 0."""
         return {}
 
     def rate_share(self, epoch: float) -> float:
@@ -45,7 +46,7 @@ class Recipe(nn.Module):
         return 1.0
 
     def after_epoch(self, model: Detector, epoch: int) -> None:
-        """Look at the live weights. `epoch` counts from 1."""
+        """Look at the weights being trained. `epoch` counts from 1."""
 
     def draws(self, averaged: Detector, live: Detector, images: Images) -> Draws:
         """After the last epoch: the weights to store for sampling."""

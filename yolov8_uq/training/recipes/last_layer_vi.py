@@ -21,9 +21,9 @@ from yolov8_uq.training.recipes.last_layers import (
     outputs_with,
 )
 
-_START_SHARE = 0.3  # of the prior's standard deviation
-# Adam moves a parameter by about its rate at each step: right for a weight, but far too slow for a
-# logarithm. So the logarithms are stored divided by this.
+_START_FRACTION = 0.3  # of the prior's standard deviation
+# Adam moves a parameter by about the learning rate at each step: right for a weight, but far too
+# slow for a logarithm. So the logarithms are stored divided by this.
 _LOG_GAIN = 30.0
 
 
@@ -32,7 +32,7 @@ class LastLayerVIConfig:
     prior_sigma: float = 0.03
     """The prior's standard deviation, about the detector's own last layers."""
     anneal_share: float = 0.5
-    """The weight of the KL divergence rises from 0 to 1 over this share of the run."""
+    """The weight of the KL divergence rises from 0 to 1 over this fraction of the run."""
     samples: int = 20
     """How many draws to store."""
 
@@ -52,7 +52,7 @@ class MeanField(nn.Module):
         super().__init__()
         self.prior_sigma = prior_sigma
         self.mean = nn.Parameter(torch.zeros(size))
-        self.log_share = nn.Parameter(torch.full((size,), math.log(_START_SHARE) / _LOG_GAIN))
+        self.log_share = nn.Parameter(torch.full((size,), math.log(_START_FRACTION) / _LOG_GAIN))
 
     @property
     def sigma(self) -> Tensor:

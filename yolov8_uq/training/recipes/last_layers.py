@@ -1,4 +1,4 @@
-"""The towers' last layers as one vector, for the recipes that keep all before them in common."""
+"""The towers' last layers as one vector, for the recipes that share all earlier layers."""
 
 import torch
 from torch import Tensor

@@ -13,7 +13,7 @@ from yolov8_uq.errors import require
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.training.recipes.base import Draws, Images, Recipe, Run
 
-_STATISTICS_BATCHES = 12
+_STATISTICS_STEPS = 12
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class SwagConfig:
         require(run.epochs >= self.skip_epochs + 2, "swag needs two epochs after swag.skip_epochs")
         learns = any(parameter.requires_grad for parameter in model.head.parameters())
         require(learns, "swag needs weights that move; use freeze: trunk or nothing")
-        return Swag(self, model)
+        return Swag(self, model, run)
 
 
 class Iterates(nn.Module):
@@ -68,9 +68,9 @@ class Iterates(nn.Module):
 
 
 class Swag(Recipe):
-    def __init__(self, config: SwagConfig, model: Detector) -> None:
+    def __init__(self, config: SwagConfig, model: Detector, run: Run) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.run = config, run
         self.iterates = Iterates(len(_vector(model)), config.rank)
 
     def after_epoch(self, model: Detector, epoch: int) -> None:
@@ -92,8 +92,10 @@ class Swag(Recipe):
             parts = self.iterates.sample().split([weight.numel() for weight in weights.values()])
             for weight, part in zip(weights.values(), parts, strict=True):
                 weight.copy_(part.view(weight.shape))
-            _refresh(model, norms.values(), islice(images(), _STATISTICS_BATCHES))
+            batches = islice(images(), _STATISTICS_STEPS * self.run.accumulate)
+            _refresh(model, norms.values(), batches)
             state = model.state_dict()
+            state |= {name: self.run.world.mean(state[name]) for name in statistics}
             drawn.append(
                 {name: state[name].to("cpu", copy=True) for name in (*weights, *statistics)}
             )
