@@ -41,21 +41,23 @@ def write_data(root: Path) -> None:
     for index, count in enumerate(np.bincount(np.arange(BOXES) % IMAGES)):
         (root / f"images/train/{index}.jpg").symlink_to(root / "picture.jpg")
         (root / f"labels/train/{index}.txt").write_text(
-            "7 0.512345 0.498765 0.212345 0.312345\n" * count
+            "".join(f"{label} 0.512345 0.498765 0.212345 0.312345\n" for label in range(count))
         )
     (root / "data.yaml").write_text(json.dumps({"train": "images/train", "names": CLASSES}))
     images = [dict(id=i, file_name=f"{i}.jpg", width=64, height=48) for i in range(IMAGES)]
     categories = [dict(id=i, name=name) for i, name in enumerate(CLASSES)]
     rest = json.dumps(
         dict(
-            category_id=7,
             bbox=[9.5, 8.25, 20.5, 21.75],
             area=301.5,
             iscrowd=0,
             segmentation=[[123.45] * 50],
         )
     )
-    annotations = ",".join(f'{{"id":{i},"image_id":{i % IMAGES},{rest[1:]}' for i in range(BOXES))
+    annotations = ",".join(
+        f'{{"id":{i},"image_id":{i % IMAGES},"category_id":{i // IMAGES},{rest[1:]}'
+        for i in range(BOXES)
+    )
     head = json.dumps(dict(images=images, categories=categories))
     (root / "annotations/instances_train.json").write_text(
         f'{head[:-1]},"annotations":[{annotations}]}}'

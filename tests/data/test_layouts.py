@@ -224,6 +224,7 @@ WIDER = DOG_XML.replace("100", "104")
         ({"annotations.xml": "<annotations></annotations>"}, "CVAT's own XML"),
         (yolo(), r"found 2 \.png, 2 \.txt files\. Add a data\.yaml or classes\.txt"),
         (yolo() | {"a.yaml": NAMES, "b.yaml": NAMES}, "holds a.yaml and b.yaml; name one"),
+        (yolo() | {"pets.yaml": "names: [cat"}, "pets.yaml: not valid YAML"),
         (yolo() | {"classes.txt": "cat\n\ndog"}, "class 1 has an empty name"),
         (yolo() | {"classes.txt": "cat\ndog", "labels/classes.txt": "dog\ncat"}, "differs from"),
     ],

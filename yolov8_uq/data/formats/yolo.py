@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import yaml
 
 from yolov8_uq.data.dataset import Dataset, Object, Record
 from yolov8_uq.data.formats.finder import Finder
-from yolov8_uq.data.formats.layout import nearby, read_lines, split_folders, split_kind
+from yolov8_uq.data.formats.layout import head, nearby, read_lines, split_folders, split_kind
 from yolov8_uq.data.images import is_image, list_files, list_images, read_size
 from yolov8_uq.errors import InputError, require
 
@@ -58,12 +57,7 @@ def _description_file(path: Path) -> Path | None:
     if usual := [path / name for name in USUAL if (path / name).is_file()]:
         return usual[0]
     for pattern, depth in (("*.y*ml", 0), ("*.data", 1)):
-        files = []
-        for file in nearby(path, pattern, depth):
-            with suppress(InputError):
-                keys = _description(file)
-                if "names" in keys or ("nc" in keys and any(map(split_kind, keys))):
-                    files.append(file)
+        files = [file for file in nearby(path, pattern, depth) if _names_classes(file)]
         require(len(files) < 2, f"{path}: holds {' and '.join(f.name for f in files)}; name one")
         if files:
             return files[0]
@@ -74,6 +68,12 @@ def _description_file(path: Path) -> Path | None:
     for file in files:
         require(read_lines(file) == read_lines(files[0]), f"{file}: differs from {files[0]}")
     return files[0]
+
+
+def _names_classes(file: Path) -> bool:
+    """Other YAML files need not be valid. A network's has `nc` too, but no splits."""
+    keys = _description(file) if re.search(rb"\b(names|nc)\W? *[:=]", head(file)) else {}
+    return "names" in keys or ("nc" in keys and any(map(split_kind, keys)))
 
 
 def _description(file: Path) -> dict[str, Any]:
