@@ -54,8 +54,10 @@ def generated_study(folder: Path, images: int) -> Study:
         other = torch.rand(len(weak)) < 0.7
         weak_labels = torch.randint_like(weak.labels, CLASSES).where(other, weak.labels)
         store.write(CLEAN, chunk, samples, Boxes(weak.image, boxes, weak_labels, weak.scores))
-    method = Method("generated", store, dataset, InferenceConfig(), None, SAMPLES, "head", ())
-    return Study(folder, data, "val", dataset, [CLEAN], [method])
+    method = Method(
+        "generated", store, dataset, InferenceConfig(), None, SAMPLES, "head", (), [CLEAN]
+    )
+    return Study(folder, data, "val", dataset, [method])
 
 
 def _write_data(folder: Path, scene: Scene, labels: torch.Tensor, images: int) -> Path:
@@ -89,8 +91,6 @@ def _samples(scene: Scene, rows: torch.Tensor, labels: torch.Tensor) -> Samples:
         sample=scene.sample[rows],
         class_probs=others.scatter_(1, labels[:, None], scores[:, None]),
         aleatoric_cov=torch.diag_embed(variance),
-        epistemic_cov=torch.zeros(len(boxes), 4, 4),
-        epistemic_share=torch.zeros_like(scores),
         dfl_variance=2 * variance,
         anchor_spread=variance.sqrt(),
         anchor_score=0.8 * scores,
@@ -104,7 +104,7 @@ def features(study: Study) -> dict[str, Callable[[], object]]:
     def score(resamples: int) -> None:
         regions = true_regions(dataset, [None] * len(dataset.truth))
         bootstrap = Bootstrap(len(dataset), resamples)
-        scores = {method.name: score_method(method, [CLEAN], regions, bootstrap, "hotcoco")}
+        scores = {method.name: score_method(method, regions, bootstrap, "hotcoco")}
         write_table(results_table(scores), study.folder / "results.csv")
         write_table(comparisons_table(scores), study.folder / "comparisons.csv")
         study.save()

@@ -73,9 +73,8 @@ def main(data: str, *files: str) -> None:
     rules.RULES["mutual_best"] = rules.Rule(mutual_best)
 
     def detect(source, **fusion) -> Boxes:
-        return Predictor(source, device="cpu", fusion=FusionConfig(**fusion)).sample_for_map(
-            images
-        )[1]
+        predictor = Predictor(source, device="cpu", fusion=FusionConfig(**fusion))
+        return predictor.sample(images, map_boxes=300).ranked
 
     def show(name: str, found: Boxes) -> None:
         scores = coco_map(found, dataset.truth, len(dataset), len(dataset.classes))

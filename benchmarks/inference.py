@@ -43,7 +43,7 @@ class Comparisons:
         peers = {"The thesis's procedure": self._peer("thesis", weights, site)}
         if site == "head":
             peers["The same, trunk cached"] = self._peer("cached_trunk", weights, site)
-        sampler = MCDropout(load_model(weights), site, P, SAMPLES)
+        sampler = MCDropout(load_model(weights), site, P, SAMPLES, mode="full")
         self._add(f"{site.title()} dropout", peers, partial(self._predict, sampler))
 
     def ensemble(self) -> None:

@@ -37,7 +37,8 @@ def main() -> None:
             table.add("`evaluate` at 320 px", count, *measure("evaluate", *model, *options))
         for count in (100, 200):
             root = inputs.yolo_copy("coco-mini", "val", count).parent
-            options = "--dropout.site", "head", "--confidence", 0.001, "--pictures", "false"
+            options = "--dropout.site", "head", "--dropout_mode", "full"
+            options += "--confidence", 0.001, "--pictures", "false"
             options += "--formats", "csv", "--out", root / "out", root / "images" / "val"
             title = "`predict`, head dropout, confidence 0.001"
             table.add(title, count, *measure("predict", *model, *options))

@@ -7,3 +7,4 @@ methods:
   head_0.3:
     weights: runs/coco/aleatoric
     dropout: {site: head, p: 0.3}
+    dropout_mode: full

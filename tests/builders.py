@@ -11,7 +11,8 @@ from yolov8_uq.model.detector import Detector
 from yolov8_uq.model.spec import ModelSpec
 from yolov8_uq.seeding import seeded
 from yolov8_uq.structures import Boxes, Samples, Truth
-from yolov8_uq.uncertainty.fusion import FusionConfig, fuse
+from yolov8_uq.uncertainty.fusion import fuse
+from yolov8_uq.uncertainty.rules import FusionConfig
 
 
 def blotches(width=96, height=64, seed=0):
@@ -70,8 +71,6 @@ def make_samples(rows, count):
         sample=torch.tensor([row[0] for row in rows]),
         class_probs=probs,
         aleatoric_cov=torch.diag_embed(variance),
-        epistemic_cov=torch.zeros(len(rows), 4, 4),
-        epistemic_share=torch.zeros(len(rows)),
         dfl_variance=variance,
         anchor_spread=torch.zeros_like(variance),
         anchor_score=probs.amax(1),
@@ -119,8 +118,6 @@ def make_detections(boxes, classes=3, sigma=1.0):
         sample=boxes.image * 0,
         class_probs=torch.eye(classes)[boxes.labels] * boxes.scores[:, None],
         aleatoric_cov=torch.diag_embed(variance),
-        epistemic_cov=torch.zeros(len(boxes), 4, 4),
-        epistemic_share=torch.zeros(len(boxes)),
         dfl_variance=variance,
         anchor_spread=variance * 0,
         anchor_score=boxes.scores,

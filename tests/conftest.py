@@ -79,7 +79,9 @@ def members(tmp_path_factory):
 
 @pytest.fixture
 def study_config(scenes, members, tmp_path):
-    dropout = StudyMethod(weights=members[0], dropout=DropoutSettings(p=0.05), samples=3)
+    dropout = StudyMethod(
+        weights=members[0], dropout=DropoutSettings(p=0.05), samples=3, dropout_mode="full"
+    )
     return StudyConfig(
         data=scenes,
         out=tmp_path / "study",

@@ -30,7 +30,7 @@ def test_paths_arrays_and_pil_images_are_the_same(model, tmp_path):
 
 def test_a_result_depends_on_the_seed_and_not_on_its_company(model, device):
     images = [blotches(*shape, seed) for seed, shape in enumerate(SHAPES)]
-    sampler, stream = MCDropout(model, "head", 0.05, samples=6), torch.get_rng_state()
+    sampler, stream = MCDropout(model, "head", 0.05, samples=6, mode="full"), torch.get_rng_state()
     together = Predictor(sampler, device=device)(images[::-1])[::-1]
     for image, found in zip(images, together, strict=True):
         (alone,) = Predictor(sampler, device=device, batch_size=1)([image])
@@ -49,7 +49,9 @@ def test_boxes_and_covariances_are_in_the_original_pixels(model):
 
 
 def test_fields_are_indexed_together_and_consistent(model):
-    (found,) = Predictor(MCDropout(model, "head", 0.05, samples=8), confidence=0.3)([blotches()])
+    (found,) = Predictor(MCDropout(model, "head", 0.05, samples=8, mode="full"), confidence=0.3)(
+        [blotches()]
+    )
     assert torch.equal(found.scores, found.scores.sort(descending=True).values)
     assert found.scores.min() > 0.3
     assert torch.equal(found.scores, found.class_probs[range(len(found)), found.labels])
@@ -67,7 +69,9 @@ def test_a_model_without_the_head_falls_back_on_the_dfl_variance():
 
 
 def test_an_image_without_detections_has_empty_fields(model):
-    (found,) = Predictor(MCDropout(model, "head", 0.01), confidence=0.999999)([blotches()])
+    (found,) = Predictor(MCDropout(model, "head", 0.01, mode="full"), confidence=0.999999)(
+        [blotches()]
+    )
     assert (found.boxes.shape, found.class_probs.shape) == ((0, 4), (0, 3))
 
 
@@ -82,7 +86,10 @@ def test_reduced_precision_finds_nearly_the_same(model):
 @pytest.mark.parametrize("rule", RULES)
 def test_no_tensor_is_made_on_the_default_device(model, rule):
     """Whatever forgets to name its device lands on "meta" and fails, as it would beside a GPU."""
-    members = [MCDropout(model, "head", 0.05, 2, kind) for kind in ("element", "channel", "block")]
+    members = [
+        MCDropout(model, "head", 0.05, 2, kind, mode="full")
+        for kind in ("element", "channel", "block")
+    ]
     distilled = lively_model(epistemic=True)
     model.draws = {"head.boxes.0.out.bias": torch.stack([torch.zeros(64), torch.arange(64.0) / 9])}
     sampler = Ensemble([*members, TTA(distilled), WeightDraws(model)])
@@ -91,7 +98,7 @@ def test_no_tensor_is_made_on_the_default_device(model, rule):
     (expected,) = predictor([blotches()])
     with torch.device("meta"):
         (found,) = predictor([blotches()])
-        assert len(predictor.sample_for_map([blotches()])[1]) > 0
+        assert len(predictor.sample([blotches()], map_boxes=300).ranked) > 0
     assert len(found)
     assert_same_rows(found, expected)
 

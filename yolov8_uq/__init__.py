@@ -5,14 +5,15 @@ from yolov8_uq.model.checkpoint import load_model, save_model
 from yolov8_uq.ops.clustering import cluster_boxes
 from yolov8_uq.predictor import Predictor
 from yolov8_uq.structures import Detections
-from yolov8_uq.uncertainty.fusion import FusionConfig
-from yolov8_uq.uncertainty.samplers import TTA, Ensemble, MCDropout, WeightDraws
+from yolov8_uq.uncertainty.rules import FusionConfig
+from yolov8_uq.uncertainty.samplers import TTA, Ensemble, ExternalDetector, MCDropout, WeightDraws
 
 __version__ = "0.1.0"
 __all__ = [
     "TTA",
     "Detections",
     "Ensemble",
+    "ExternalDetector",
     "FusionConfig",
     "InputError",
     "MCDropout",

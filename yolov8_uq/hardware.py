@@ -88,6 +88,10 @@ class World:
             dist.all_gather_object(values, value)
         return values
 
+    def from_main(self, compute: Callable[[], T]) -> T:
+        """What `compute` gives on the main rank, on every rank."""
+        return self.gather([compute()] if self.is_main else [])[0][0]
+
     def barrier(self) -> None:
         self.gather(None)
 

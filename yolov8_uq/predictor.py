@@ -1,14 +1,16 @@
 """Images in, detections with uncertainty out."""
 
 import copy
+import logging
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -16,10 +18,11 @@ from PIL import Image
 from torch import Tensor
 
 from yolov8_uq.calibration import Calibration
-from yolov8_uq.data.images import ImageSource, Pixels, read_image
+from yolov8_uq.data.chunks import Chunk
+from yolov8_uq.data.images import ImageSource, Pixels, check_white_level, read_image
 from yolov8_uq.data.letterbox import Letterbox, check_image_size, network_input
 from yolov8_uq.errors import require
-from yolov8_uq.hardware import Precision, resolve_device, resolve_dtype
+from yolov8_uq.hardware import Precision, available_cores, in_threads, resolve_device, resolve_dtype
 from yolov8_uq.model.blocks import cast_convolutions
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.ops.boxes import area, clip
@@ -28,25 +31,27 @@ from yolov8_uq.process import exact_float32, reusing_freed_memory
 from yolov8_uq.seeding import derive_seed
 from yolov8_uq.settings import part_of
 from yolov8_uq.structures import Boxes, Detections, Samples
-from yolov8_uq.uncertainty.fusion import FusionConfig, fuse, fuse_by_label
+from yolov8_uq.uncertainty.fusion import NMS_IOU, fuse, fuse_by_label
 from yolov8_uq.uncertainty.methods import MethodConfig, build_sampler
-from yolov8_uq.uncertainty.rules import RULES
+from yolov8_uq.uncertainty.rules import RULES, FusionConfig
 from yolov8_uq.uncertainty.samplers import Sampler, as_sampler
 from yolov8_uq.uncertainty.suppression import suppress
 
+log = logging.getLogger(__name__)
+
 MAP_CONFIDENCE = 0.001
 _BATCH_PIXELS = {"cpu": 4 * 640**2, "cuda": 32 * 640**2}
-_WINDOW_PIXELS = 2**25  # read ahead, to find images of equal shape
+_WINDOW_PIXELS = 2**25  # of a list are read ahead, to find images of equal shape
 
 
 @dataclass(frozen=True, kw_only=True)
 class InferenceConfig:
     confidence: float = 0.25
     """Report detections that score above this."""
-    nms_iou: float = 0.7
-    """Within a sample, a box suppresses weaker ones of its class that it overlaps by more."""
-    max_boxes: int = 300
-    """The most boxes of one sample, and the most detections of one image."""
+    nms_iou: float = NMS_IOU
+    """A box suppresses the weaker boxes of its class that it overlaps by more than this."""
+    max_boxes: int | None = None
+    """The most boxes of one sample, and the most detections of one image; by default no limit."""
     image_size: int | None = None
     """The longer side in px; by default what the model was trained at."""
     padding: Literal["least", "square"] = "least"
@@ -57,14 +62,17 @@ class InferenceConfig:
     """The network's number type. Everything after the network is float32."""
     seed: int = 0
     """With an image's pixels, decides its dropout masks."""
+    white_level: int | None = None
+    """The value of white in 16-bit images, such as 4095 for 12 bits; by default the full range."""
     fusion: FusionConfig = FusionConfig()
 
     def __post_init__(self) -> None:
         require(0 <= self.confidence < 1, f"confidence must lie from 0 to 1: {self.confidence}")
         require(0 < self.nms_iou <= 1, "nms_iou must be above 0 and at most 1")
-        require(self.max_boxes >= 1, "max_boxes must be at least 1")
+        require(self.max_boxes is None or self.max_boxes >= 1, "max_boxes must be at least 1")
         require(self.batch_size is None or self.batch_size >= 1, "batch_size must be at least 1")
         require(self.padding in ("least", "square"), "padding must be least or square")
+        check_white_level(self.white_level)
         if self.image_size is not None:
             check_image_size(self.image_size)
 
@@ -72,9 +80,39 @@ class InferenceConfig:
         """A calibration needs the weaker boxes that it was fitted beside, whatever is reported."""
         return calibration.confidence if calibration else self.confidence
 
+    def sample_threshold(self, calibration: Calibration | None) -> float:
+        """The score above which a sample's boxes are kept."""
+        return self.fusion.sample_threshold(self.fusion_confidence(calibration))
+
     def fuse(self, samples: Samples, calibration: Calibration | None = None) -> Detections:
         """The raw detections: those to report, or those that `calibration` is to be applied to."""
-        return fuse(samples, self.fusion, self.fusion_confidence(calibration), self.max_boxes)
+        confidence = self.fusion_confidence(calibration)
+        return fuse(samples, self.fusion, confidence, self.max_boxes, self.nms_iou)
+
+    def fusion_identity(self) -> dict[str, Any]:
+        fusion = {f"fusion.{name}": value for name, value in vars(self.fusion).items()}
+        return {"nms_iou": self.nms_iou, **fusion}
+
+
+class Prepared(NamedTuple):
+    """An image that is ready for the network."""
+
+    pixels: Pixels
+    fit: Letterbox
+    letterboxed: Pixels
+    seed: int
+
+
+Input = ImageSource | Prepared
+
+
+class Sampled(NamedTuple):
+    """What the passes over some images leave."""
+
+    samples: Samples
+    """Each sample's boxes after NMS, in the images' own pixels."""
+    ranked: Boxes
+    """The fused boxes, with low scores too, on which mAP is taken. Empty unless asked for."""
 
 
 class Predictor:
@@ -99,100 +137,124 @@ class Predictor:
         self.sampler = cast_convolutions(sampler.to(self.device), self.dtype)
         self.classes = sampler.spec.classes
         self.image_size = self.config.image_size or sampler.spec.image_size
-        fitting = max(1, _BATCH_PIXELS[self.device.type] // self.image_size**2)
+        fitting = min(max(1, _BATCH_PIXELS[self.device.type] // self.image_size**2), 64)
         self.batch_size = self.config.batch_size or fitting
-        if isinstance(calibration, str | PathLike):
-            calibration = Calibration.load(Path(calibration))
-        self.calibration = calibration
-        if calibration:
-            calibration.check(self.identity, self.config.confidence)
+        self.calibration = checked_calibration(calibration, self.identity, self.config)
+        self.sampler.focus(self.config.sample_threshold(self.calibration), self.config.nms_iou)
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What decides the detections, apart from the confidence threshold, seed and precision."""
-        config = self.config
-        settings = {
-            "nms_iou": config.nms_iou,
-            "max_boxes": config.max_boxes,
-            "padding": config.padding,
-        }
-        fusion = {f"fusion.{name}": value for name, value in vars(config.fusion).items()}
-        return {"sampler": self.sampler.identity, "image_size": self.image_size} | settings | fusion
+        """What a calibration is valid for."""
+        own = {"sampler": self.sampler.identity, "image_size": self.image_size}
+        return own | {"padding": self.config.padding} | self.config.fusion_identity()
 
-    @property
-    def fusion_confidence(self) -> float:
-        return self.config.fusion_confidence(self.calibration)
-
-    def __call__(self, images: Iterable[ImageSource] | ImageSource) -> list[Detections]:
+    def __call__(self, images: Iterable[Input] | Input) -> list[Detections]:
         """One `Detections` per image, in order, on the CPU."""
         return list(self.stream(images))
 
-    def stream(self, images: Iterable[ImageSource] | ImageSource) -> Iterator[Detections]:
-        """Like calling the predictor, but holds only a few images at a time."""
+    def stream(self, images: Iterable[Input] | Input) -> Iterator[Detections]:
+        """Like calling the predictor, but holds only a few images at a time.
+
+        A list is read ahead. From any other iterable, such as a camera's frames, no more than one
+        batch is taken before its results are given.
+        """
         one_array = isinstance(images, np.ndarray) and images.ndim < 4
-        one = one_array or isinstance(images, str | PathLike | Image.Image)
+        one = one_array or isinstance(images, str | PathLike | Image.Image | Prepared)
         sources: Any = [images] if one else images
-        pixels, first = map(read_image, sources), 0
-        while window := _take(pixels):
-            found = self.config.fuse(self.sample(window), self.calibration).to("cpu")
-            if self.calibration:
-                sizes = self._sizes(window).cpu()
-                found = self.calibration.apply(found, sizes, self.config.confidence)
-                found = found[sort_within(found.image, found.scores)]
+        first = 0
+        for window in self._windows(sources):
+            found = self._detect(window)
             found = replace(found, image=found.image + first)
             yield from (found[rows] for rows in found.image_slices(first, first + len(window)))
             first += len(window)
-            del window  # before the next is read
+
+    def prepare(self, image: Input, size: tuple[int, int] | None = None) -> Prepared:
+        """Decode and letterbox an image, in any thread. `size` is its own, if it was shrunk."""
+        if isinstance(image, Prepared):
+            return image
+        pixels = read_image(image, self.config.white_level)
+        size = size or (pixels.shape[1], pixels.shape[0])
+        fit = Letterbox.fit(size, self.image_size, self.config.padding == "square")
+        letterboxed = fit.apply(pixels)
+        seed = derive_seed(self.config.seed, zlib.crc32(letterboxed.data))
+        return Prepared(pixels, fit, letterboxed, seed)
 
     @torch.no_grad()
     @reusing_freed_memory()
     @exact_float32()
-    def sample(self, images: Sequence[Pixels]) -> Samples:
-        """Each sample's boxes after NMS, in the images' own pixels."""
-        threshold = self.config.fusion.sample_threshold(self.fusion_confidence)
-        sizes = self._sizes(images)
-        parts = [self._suppress(c, threshold, sizes) for c in self._candidates(images, threshold)]
-        return Samples.merge(parts)
+    def sample(self, images: Sequence[Input], map_boxes: int | None = None) -> Sampled:
+        """Run the sampler. `map_boxes` asks for up to that many ranked boxes of each image."""
+        config, prepared = self.config, list(map(self.prepare, images))
+        threshold = config.sample_threshold(self.calibration)
+        lowest = min(threshold, MAP_CONFIDENCE) if map_boxes else threshold
+        sizes, samples, ranked = _sizes(prepared).to(self.device), [], []
+        for candidates in self._candidates(prepared, lowest):
+            samples.append(self._suppress(candidates, threshold, sizes, config.max_boxes))
+            if map_boxes:
+                cap = config.max_boxes or map_boxes
+                every_label = self._suppress(candidates, MAP_CONFIDENCE, sizes, cap, True)
+                ranked.append(fuse_by_label(every_label, config.fusion, cap, config.nms_iou))
+        return Sampled(Samples.merge(samples), Boxes.merge(ranked or [samples[0][:0].bare()]))
 
-    @torch.no_grad()
-    @reusing_freed_memory()
-    @exact_float32()
-    def sample_for_map(self, images: Sequence[Pixels]) -> tuple[Samples, Boxes]:
-        """`sample`, and from the same passes the fused low-scoring boxes that mAP is taken on."""
-        threshold = self.config.fusion.sample_threshold(self.fusion_confidence)
-        sizes, samples, ranked = self._sizes(images), [], []
-        for candidates in self._candidates(images, min(threshold, MAP_CONFIDENCE)):
-            samples.append(self._suppress(candidates, threshold, sizes))
-            every_label = self._suppress(candidates, MAP_CONFIDENCE, sizes, multi_label=True)
-            ranked.append(fuse_by_label(every_label, self.config.fusion, self.config.max_boxes))
-        return Samples.merge(samples), Boxes.merge(ranked)
+    def sample_chunk(self, chunk: Chunk, map_boxes: int | None = None) -> Sampled:
+        """`sample` for a part of a data set: on the CPU, and under the data set's image numbers."""
+        samples, ranked = self.sample(
+            in_threads(self.prepare, chunk.images, chunk.sizes), map_boxes
+        )
+        numbers = torch.tensor(chunk.indices, device="cpu")
+        return Sampled(samples.renumbered(numbers), ranked.renumbered(numbers))
 
-    def _candidates(self, images: Sequence[Pixels], min_score: float) -> Iterator[Samples]:
+    def _detect(self, images: Sequence[Prepared]) -> Detections:
+        found = self.config.fuse(self.sample(images).samples, self.calibration).to("cpu")
+        if self.calibration is None:
+            return found
+        found = self.calibration.apply(found, _sizes(images), self.config.confidence)
+        return found[sort_within(found.image, found.scores)]
+
+    def _windows(self, images: Iterable[Input]) -> Iterator[list[Prepared]]:
+        """Groups of images to detect on. Threads prepare a list's next group in the meantime."""
+
+        def prepare(image: Input) -> Prepared:
+            prepared = self.prepare(image)
+            return prepared._replace(pixels=prepared.letterboxed)  # The original may be huge.
+
+        waiting = iter(images)
+        if not isinstance(images, Sequence) or len(images) == 1:
+            while window := list(map(prepare, islice(waiting, self.batch_size))):
+                yield window
+            return
+        size = max(self.batch_size, _WINDOW_PIXELS // max(self.image_size, 640) ** 2)
+        with ThreadPoolExecutor(min(available_cores(), 8)) as pool:
+            ahead = pool.map(prepare, islice(waiting, size))
+            while window := list(ahead):
+                ahead = pool.map(prepare, islice(waiting, size))
+                yield window
+
+    def _candidates(self, images: Sequence[Prepared], min_score: float) -> Iterator[Samples]:
         """The sampler's output, batch by batch. Only images of one padded shape share a batch."""
-        square = self.config.padding == "square"
-        fits = [Letterbox.fit((x.shape[1], x.shape[0]), self.image_size, square) for x in images]
         by_shape = defaultdict(list)
-        for index, fit in enumerate(fits):
-            by_shape[fit.padded].append(index)
+        for index, image in enumerate(images):
+            by_shape[image.fit.padded].append(index)
         for waiting in map(iter, by_shape.values()):
-            while batch := list(islice(waiting, self.batch_size)):
-                pixels = np.stack([fits[index].apply(images[index]) for index in batch])
-                seeds = [derive_seed(self.config.seed, zlib.crc32(x)) for x in pixels]
-                inputs = network_input(torch.from_numpy(pixels).to(self.device), self.dtype)
-                found = self.sampler(inputs, min_score, seeds)
-                yield _to_original(found, batch, [fits[index] for index in batch])
+            while indices := list(islice(waiting, self.batch_size)):
+                batch = [images[index] for index in indices]
+                pixels = torch.from_numpy(np.stack([image.letterboxed for image in batch]))
+                inputs = network_input(pixels.to(self.device), self.dtype)
+                found = self.sampler(inputs, min_score, [image.seed for image in batch])
+                yield _to_original(found, indices, [image.fit for image in batch])
 
     def _suppress(
-        self, candidates: Samples, min_score: float, sizes: Tensor, multi_label: bool = False
+        self,
+        candidates: Samples,
+        min_score: float,
+        sizes: Tensor,
+        max_boxes: int | None,
+        multi_label: bool = False,
     ) -> Samples:
-        config, merge = self.config, RULES[self.config.fusion.rule].merge
-        kept = suppress(candidates, min_score, config.nms_iou, config.max_boxes, multi_label, merge)
+        merge = RULES[self.config.fusion.rule].merge
+        kept = suppress(candidates, min_score, self.config.nms_iou, max_boxes, multi_label, merge)
         boxes = clip(kept.boxes, sizes[kept.image])
         return replace(kept, boxes=boxes)[area(boxes) > 0]  # A box in the padding shows nothing.
-
-    def _sizes(self, images: Sequence[Pixels]) -> Tensor:
-        sizes = [(x.shape[1], x.shape[0]) for x in images]
-        return torch.tensor(sizes, dtype=torch.float32, device=self.device)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,19 +266,25 @@ class PipelineConfig(InferenceConfig, MethodConfig):
 
     def predictor(self) -> Predictor:
         config = part_of(self, InferenceConfig)
-        return Predictor(
-            build_sampler(self), config, calibration=self.calibration, device=self.device
-        )
+        sampler = build_sampler(self)
+        log.info("Using %d sample%s of each image", sampler.draws, "s" * (sampler.draws > 1))
+        return Predictor(sampler, config, calibration=self.calibration, device=self.device)
 
 
-def _take(images: Iterator[Pixels]) -> list[Pixels]:
-    window, pixels = [], 0
-    for image in images:
-        window.append(image)
-        pixels += max(image.shape[0] * image.shape[1], 640**2)
-        if pixels >= _WINDOW_PIXELS:
-            break
-    return window
+def checked_calibration(
+    calibration: Calibration | str | PathLike[str] | None,
+    identity: dict[str, Any],
+    config: InferenceConfig,
+) -> Calibration | None:
+    if isinstance(calibration, str | PathLike):
+        calibration = Calibration.load(Path(calibration))
+    if calibration:
+        calibration.check(identity, config.confidence)
+    return calibration
+
+
+def _sizes(images: Sequence[Prepared]) -> Tensor:
+    return torch.tensor([image.fit.original for image in images], dtype=torch.float32, device="cpu")
 
 
 def _to_original(found: Samples, indices: list[int], fits: list[Letterbox]) -> Samples:

@@ -3,7 +3,7 @@
 Shape letters, here and everywhere:
 
     B  images in a batch        A  anchors in an image      C  classes
-    T  samples of an image      N  boxes                    R  DFL bins of an edge
+    T  samples of an image      N  boxes                    R  bins of an edge's distribution
     H  height                   W  width                    F  feature channels
 
 Boxes are xyxy in float32 and colours are RGB. A name ends in `_px` or `_grid` (units of the
@@ -11,9 +11,9 @@ anchor's stride) where both units are near.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import MISSING, dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -34,14 +34,16 @@ class Targets(Rows):
         images = torch.arange(start, stop + 1, device=self.image.device)
         return [slice(*ends) for ends in pairwise(torch.searchsorted(self.image, images).tolist())]
 
+    def renumbered(self, numbers: Tensor) -> Self:
+        """The rows on the device of `numbers`, with image i as image numbers[i]."""
+        rows = self.to(numbers.device)
+        return replace(rows, image=numbers[rows.image])
+
     @classmethod
     def merge(cls, parts: Sequence[Self]) -> Self:
         """`cat`, and then into image order."""
         rows = cls.cat(parts)
         return rows[rows.image.argsort(stable=True)]
-
-
-TargetsT = TypeVar("TargetsT", bound=Targets)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,20 +60,142 @@ class Boxes(Targets):
 
     scores: Tensor  # [N]
 
+    def bare(self) -> "Boxes":
+        """Without any further fields."""
+        return Boxes(self.image, self.boxes, self.labels, self.scores)
 
-@dataclass(frozen=True, eq=False)
-class Samples(Boxes):
-    """The boxes that `count` samples of a detector found in several images."""
+
+class Field(NamedTuple):
+    """How an optional value of a box rescales, mirrors and averages."""
+
+    edge_axes: Literal[0, 1, 2] = 0
+    """How many of its axes run over the four edges. Left and right swap in a mirror image."""
+    px_power: int = 0
+    """The power of px in its unit: 1 for a length, 2 for a variance."""
+    average: Literal["mean", "amax", "amin", "strongest"] = "mean"
+    """What a fused box takes from the boxes of its cluster."""
+    zero_if_absent: bool = False
+    """Whether a detector that lacks it says 0. Otherwise an ensemble needs it from all members."""
+
+    def rescaled(self, values: Tensor, gain: Tensor) -> Tensor:
+        """`values` after each edge is multiplied by `gain`, [4] or [N, 4]."""
+        if not self.px_power:
+            return values
+        if self.edge_axes == 2:
+            return values * (gain[..., :, None] * gain[..., None, :])
+        if self.edge_axes == 1:
+            return values * gain.abs() ** self.px_power
+        zoom = (gain[..., 0] * gain[..., 1]).abs().sqrt()
+        return values * zoom.view(-1, *[1] * (values.ndim - 1)) ** self.px_power
+
+    def swapped(self, values: Tensor) -> Tensor:
+        """`values` with the left edge in the place of the right one."""
+        for axis in range(1, self.edge_axes + 1):
+            left, top, right, bottom = values.unbind(axis)
+            values = torch.stack([right, top, left, bottom], axis)
+        return values
+
+
+FIELDS = {
+    # [N, C] one independent probability for each class; `scores` is that of `labels`.
+    "class_probs": Field(),
+    # [N, 4, 4] the covariance of the edges that comes from noise in the data.
+    "aleatoric_cov": Field(edge_axes=2, px_power=2),
+    # [N, 4, 4] and [N]: the epistemic covariance, and the epistemic fraction of the class entropy,
+    # where one sample predicts them itself, as a distilled model does.
+    "epistemic_cov": Field(edge_axes=2, px_power=2, zero_if_absent=True),
+    "epistemic_share": Field(zero_if_absent=True),
+    # [N, 4] the variance of the bins in which YOLOv8 predicts each edge.
+    "dfl_variance": Field(edge_axes=1, px_power=2),
+    # [N, 4] and [N]: the mean distance to the edges of the boxes that NMS suppressed, and their
+    # mean score. Both count the box itself among them.
+    "anchor_spread": Field(edge_axes=1, px_power=1),
+    "anchor_score": Field(),
+}
+"""Every optional field of `Samples`. To add one, list it here and have the detector return it."""
+
+
+class MissingFieldError(AttributeError):
+    """The detector did not supply an optional field."""
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class OpenBoxes(Boxes):
+    """Boxes with any further tensors, which are given as keywords and read as attributes."""
+
+    optional: dict[str, Tensor]
+
+    def __init__(self, optional: dict[str, Tensor] | None = None, **values: Any) -> None:
+        for name, field in self.__dataclass_fields__.items():
+            if name != "optional":
+                vars(self)[name] = values.pop(name, field.default)
+                if vars(self)[name] is MISSING:
+                    raise TypeError(f"{type(self).__name__} needs {name}")
+        given = (optional or {}) | values
+        vars(self)["optional"] = {name: value for name, value in given.items() if value is not None}
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name in vars(self).get("optional", ()):
+            return self.optional[name]
+        error = MissingFieldError if name in FIELDS else AttributeError
+        raise error(f"these boxes have no field {name!r}")
+
+    def get(self, name: str) -> Tensor | None:
+        """An optional field, or None if the detector did not supply it."""
+        return self.optional.get(name)
+
+    def with_fields(self, **values: Tensor | None) -> Self:
+        """A copy in which these tensors are added or replaced. None removes an optional one."""
+        return replace(self, **values)  # type: ignore[arg-type]
+
+    def tensors(self) -> dict[str, Tensor]:
+        return super().tensors() | self.optional
+
+    @property
+    def class_count(self) -> int:
+        """C, or without `class_probs` a number above every label."""
+        if "class_probs" in self.optional:
+            return self.class_probs.shape[1]
+        return int(self.labels.max()) + 1 if len(self) else 1
+
+    def class_vectors(self, classes: int) -> Tensor:
+        """`class_probs`, or else [N, classes] with each box's score at its label."""
+        if "class_probs" in self.optional:
+            return self.class_probs
+        zeros = self.scores.new_zeros(len(self), classes)
+        return zeros.scatter_(1, self.labels[:, None], self.scores[:, None])
+
+    @classmethod
+    def cat(cls, parts: Sequence[Self]) -> Self:
+        """Keeps the optional fields that every part with rows has, or that count as 0."""
+        parts = [part for part in parts if len(part)] or parts[:1]
+        examples = {name: value for part in parts for name, value in part.optional.items()}
+        kept = {
+            name: value
+            for name, value in examples.items()
+            if FIELDS.get(name, Field()).zero_if_absent or all(name in p.optional for p in parts)
+        }
+
+        def completed(part: Self) -> Self:
+            if part.optional.keys() == kept.keys():
+                return part
+            zeros = {name: v.new_zeros(len(part), *v.shape[1:]) for name, v in kept.items()}
+            return replace(part, optional={n: part.optional.get(n, zeros[n]) for n in kept})
+
+        return super().cat([completed(part) for part in parts])
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Samples(OpenBoxes):
+    """The boxes that `count` samples of any detector found, with any of the optional `FIELDS`."""
 
     sample: Tensor  # [N] which sample, below `count`
-    class_probs: Tensor  # [N, C] independent sigmoids; `scores` is the one of `labels`
-    aleatoric_cov: Tensor  # [N, 4, 4] px^2
-    epistemic_cov: Tensor  # [N, 4, 4] px^2; 0 unless the sample speaks for many, as if distilled
-    epistemic_share: Tensor  # [N] the part of its class entropy that is epistemic; likewise
-    dfl_variance: Tensor  # [N, 4] px^2
-    anchor_spread: Tensor  # [N, 4] px, mean distance to the edges of the boxes that NMS put aside
-    anchor_score: Tensor  # [N] their mean score; both count the box itself among them
-    count: int  # T; a sample that found nothing has no row
+    count: int = 1  # T; a sample that found nothing has no row
+
+    def __init__(self, optional: dict[str, Tensor] | None = None, **values: Any) -> None:
+        super().__init__(optional, **values)
+        if unknown := self.optional.keys() - FIELDS.keys():
+            raise TypeError(f"list {', '.join(sorted(unknown))} in yolov8_uq.structures.FIELDS")
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -82,53 +206,33 @@ class Samples(Boxes):
 
     def moved(self, gain: Tensor, shift: Tensor) -> Self:
         """The samples with each edge at gain * edge + shift; both broadcast to [N, 4]."""
-        both = gain[..., :, None] * gain[..., None, :]
-        return replace(
-            self,
-            boxes=self.boxes * gain + shift,
-            aleatoric_cov=self.aleatoric_cov * both,
-            epistemic_cov=self.epistemic_cov * both,
-            dfl_variance=self.dfl_variance * gain.square(),
-            anchor_spread=self.anchor_spread * gain.abs(),
-        )
+        optional = {name: FIELDS[name].rescaled(v, gain) for name, v in self.optional.items()}
+        return replace(self, boxes=self.boxes * gain + shift, optional=optional)
 
     def mirrored(self, width: float) -> Self:
         """Reflected about the middle of an image, so that left and right edges change places."""
-        gain, shift = self.boxes.new_tensor([[-1, 1, -1, 1], [width, 0, width, 0]])
-        moved, edges = self.moved(gain, shift), [2, 1, 0, 3]
-        return replace(
-            moved,
-            boxes=moved.boxes[:, edges],
-            aleatoric_cov=moved.aleatoric_cov[:, edges][:, :, edges],
-            epistemic_cov=moved.epistemic_cov[:, edges][:, :, edges],
-            dfl_variance=moved.dfl_variance[:, edges],
-            anchor_spread=moved.anchor_spread[:, edges],
-        )
+        moved = self.moved(*self.boxes.new_tensor([[-1, 1, -1, 1], [width, 0, width, 0]]))
+        optional = {name: FIELDS[name].swapped(v) for name, v in moved.optional.items()}
+        return replace(moved, boxes=Field(edge_axes=1).swapped(moved.boxes), optional=optional)
 
 
-@dataclass(frozen=True, eq=False)
-class Detections(Boxes):
-    """Fused boxes with their uncertainty, by image and then by falling score."""
+@dataclass(frozen=True, eq=False, init=False)
+class Detections(OpenBoxes):
+    """Fused boxes, by image and then by falling score.
 
-    class_probs: Tensor  # [N, C]
-    support: Tensor  # [N] the share of samples that saw the object
-    aleatoric_cov: Tensor  # [N, 4, 4] px^2, noise in the data
-    epistemic_cov: Tensor  # [N, 4, 4] px^2, disagreement between samples
-    dfl_variance: Tensor  # [N, 4] px^2
-    anchor_spread: Tensor  # [N, 4] px
-    anchor_score: Tensor  # [N]
-    aleatoric_box: Tensor  # [N] px^2
-    epistemic_box: Tensor  # [N] px^2
-    aleatoric_class: Tensor  # [N] nats
-    epistemic_class: Tensor  # [N] nats
+    They have the average of each optional field of their samples, and each of the `MEASURES`.
+    Their `epistemic_cov` includes the covariance between the samples.
+    """
+
+    support: Tensor  # [N] the fraction of samples that saw the object
 
     @property
     def total_cov(self) -> Tensor:
         """The covariance of the edges, by the law of total variance."""
-        return self.aleatoric_cov + self.epistemic_cov
+        return self.epistemic_cov + self.optional.get("aleatoric_cov", 0)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class CalibratedDetections(Detections):
     """Detections whose `scores` are probabilities of being correct, and whose spread is fitted."""
 
@@ -137,6 +241,3 @@ class CalibratedDetections(Detections):
     margin: Tensor  # [N, 4] px; all four true edges lie within it at the conformal `level`
     degrees_of_freedom: float
     level: float
-
-
-MEASURES = ("aleatoric_box", "epistemic_box", "aleatoric_class", "epistemic_class")

@@ -9,7 +9,7 @@ from yolov8_uq.commands.main import COMMANDS, main
 from yolov8_uq.commands.predict import PredictConfig
 from yolov8_uq.study.config import StudyConfig
 from yolov8_uq.training.config import TrainConfig
-from yolov8_uq.uncertainty.fusion import THESIS_FUSION
+from yolov8_uq.uncertainty.rules import THESIS_FUSION
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 

@@ -63,7 +63,8 @@ def voc(root, xml=None):
 
 def assert_truth_scores_one(data):
     truth = data.truth
-    perfect = make_boxes(truth.boxes, torch.ones(len(truth)), truth.labels, truth.image)
+    single = truth[~truth.crowd]
+    perfect = make_boxes(single.boxes, torch.ones(len(single)), single.labels, single.image)
     assert coco_map(perfect, truth, len(data), len(data.classes))["map"] == pytest.approx(1)
 
 

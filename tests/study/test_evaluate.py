@@ -6,16 +6,18 @@ import pytest
 import torch
 
 from tests.builders import assert_same_rows, lively_model
-from yolov8_uq import InputError, Predictor, save_model
+from yolov8_uq import InputError, save_model
 from yolov8_uq.data import chunks
 from yolov8_uq.data.corruptions import CLEAN
 from yolov8_uq.data.scenes import CLASSES
-from yolov8_uq.structures import MEASURES, Detections
+from yolov8_uq.structures import Detections
 from yolov8_uq.study.config import StudyMethod
 from yolov8_uq.study.evaluate import evaluate
+from yolov8_uq.study.store import SampleStore
 from yolov8_uq.study.study import Study
 from yolov8_uq.study.sweeps import fusion_variants, sweep, threshold_variants
-from yolov8_uq.uncertainty.fusion import THESIS_FUSION
+from yolov8_uq.uncertainty.measures import MEASURES
+from yolov8_uq.uncertainty.rules import THESIS_FUSION
 
 
 @pytest.fixture
@@ -25,14 +27,14 @@ def config(study_config):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The number of images in each call of a network, as the study makes them."""
-    original, calls = Predictor.sample_for_map, []
+    """The number of images in each chunk that a study samples and stores."""
+    original, calls = SampleStore.write, []
 
-    def counted(self, images):
-        calls.append(len(images))
-        return original(self, images)
+    def counted(self, condition, chunk, samples, ranked):
+        calls.append(len(ranked.image.unique()))
+        return original(self, condition, chunk, samples, ranked)
 
-    monkeypatch.setattr(Predictor, "sample_for_map", counted)
+    monkeypatch.setattr(SampleStore, "write", counted)
     return calls
 
 
@@ -80,7 +82,7 @@ def test_what_is_scored_is_what_the_predictor_returns(config):
 def test_a_killed_study_repeats_no_finished_work(config, passes, monkeypatch, tmp_path):
     original = chunks.corrupt
 
-    def killed_at_the_first_corruption(pixels, condition, name):
+    def killed_at_the_first_corruption(pixels, condition, *_):
         if condition != CLEAN:
             raise KeyboardInterrupt
         return pixels

@@ -10,8 +10,8 @@ from tests.builders import assert_same_rows, make_samples
 from yolov8_uq import FusionConfig
 from yolov8_uq.ops.boxes import iou
 from yolov8_uq.structures import Samples
-from yolov8_uq.uncertainty.fusion import THESIS_FUSION as THESIS
 from yolov8_uq.uncertainty.fusion import cluster_faults, fuse
+from yolov8_uq.uncertainty.rules import THESIS_FUSION as THESIS
 from yolov8_uq.uncertainty.rules import matching
 from yolov8_uq.uncertainty.suppression import suppress
 
@@ -44,9 +44,12 @@ def test_the_default_measures_by_hand():
     assert found.epistemic_box.item() == (4 + 0 + 1 + 9) / 4
     assert torch.equal(found.aleatoric_cov[0], torch.diag(torch.tensor([2.0, 2, 4, 4])))
     assert found.aleatoric_box.item() == 3
-    expected = (h(0.9) + h(0.5) + h(0.75) + h(0.2)) / 2
+    # The two samples that missed the object are certain that there is none.
+    expected = (h(0.9) + h(0.5) + h(0.75) + h(0.2)) / 4
     assert found.aleatoric_class.item() == pytest.approx(expected)
-    assert found.epistemic_class.item() == pytest.approx(h(0.825) + h(0.35) - expected, abs=1e-6)
+    assert found.epistemic_class.item() == pytest.approx(
+        h(1.65 / 4) + h(0.7 / 4) - expected, abs=1e-6
+    )
 
 
 def test_the_thesis_measures_by_hand():

@@ -47,7 +47,10 @@ def test_the_sparse_head_equals_the_dense_one(model):
 )
 @torch.no_grad()
 def test_mc_dropout_equals_the_plain_module_given_the_same_masks(model, site, kind):
-    sampler, plain = MCDropout(model, site, 0.1, samples=3, kind=kind), copy.deepcopy(model)
+    sampler, plain = (
+        MCDropout(model, site, 0.1, samples=3, kind=kind, mode="full"),
+        copy.deepcopy(model),
+    )
     plain.set_dropout(sampler.spec.dropout)
     for network in (sampler.model, plain):
         for number, module in enumerate(m for m in network.modules() if isinstance(m, Dropout)):
@@ -68,7 +71,7 @@ def _fixed(keep, seed):
 @torch.no_grad()
 def test_mc_dropout_equals_torch_s_dropout_in_distribution(model):
     count = 400
-    ours = MCDropout(model, "head", 0.3, samples=count)(IMAGES, 0, [0])
+    ours = MCDropout(model, "head", 0.3, samples=count, mode="full")(IMAGES, 0, [0])
     ours = ours[ours.sample.argsort(stable=True)].boxes.view(count, -1)
     for tower in (*model.head.boxes, *model.head.classes):
         tower.first.dropout, tower.second.dropout = torch.nn.Dropout(0.3), torch.nn.Dropout(0.3)
@@ -90,7 +93,7 @@ def test_mc_dropout_equals_torch_s_dropout_in_distribution(model):
     ],
 )
 def test_what_precedes_dropout_runs_once(model, site, once, per_sample):
-    sampler, images_seen = MCDropout(model, site, 0.3, samples=10), Counter()
+    sampler, images_seen = MCDropout(model, site, 0.3, samples=10, mode="full"), Counter()
     for name in once + per_sample:
         conv = sampler.model.get_submodule(name).conv
         conv.register_forward_hook(
@@ -101,7 +104,7 @@ def test_what_precedes_dropout_runs_once(model, site, once, per_sample):
 
 
 def test_a_sample_does_not_depend_on_the_threshold(model):
-    sampler = MCDropout(model, "head", 0.3, samples=4)
+    sampler = MCDropout(model, "head", 0.3, samples=4, mode="full")
     few, many = sampler(IMAGES, 0.6, [0]), sampler(IMAGES, 0.001, [0])
     assert 0 < len(few) < len(many) / 4
     assert_same_rows(few[few.scores > 0.6], many[many.scores > 0.6], rtol=1e-3, atol=1e-3)
@@ -152,7 +155,9 @@ def test_identical_members_warn_and_give_exactly_the_single_model(model):
 
 
 def test_an_ensemble_numbers_the_samples_of_its_members(model):
-    ensemble = Ensemble([MCDropout(model, "head", 0.1, samples=3), lively_model(1, aleatoric=None)])
+    ensemble = Ensemble(
+        [MCDropout(model, "head", 0.1, samples=3, mode="full"), lively_model(1, aleatoric=None)]
+    )
     assert ensemble(IMAGES, 0.1, [0]).sample.unique().tolist() == [0, 1, 2, 3]
     assert ensemble.aleatoric_source == "dfl+head"
 

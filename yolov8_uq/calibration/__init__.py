@@ -1,5 +1,5 @@
 """Making scores and spreads mean what they say, from labelled images."""
 
-from yolov8_uq.calibration.calibration import Calibration, fit_calibration
+from yolov8_uq.calibration.calibration import BASELINES, Calibration, fit_calibration
 
-__all__ = ["Calibration", "fit_calibration"]
+__all__ = ["BASELINES", "Calibration", "fit_calibration"]

@@ -1,7 +1,7 @@
 """The two models of a calibration, each linear in named features and fitted by likelihood."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
@@ -16,12 +16,19 @@ _DEGREES_OF_FREEDOM = (1.0, 100.0)
 
 @dataclass(frozen=True)
 class Linear:
+    """A linear model that does not extrapolate."""
+
     weights: dict[str, float]
     bias: float
+    ranges: dict[str, list[float]] = field(default_factory=dict)
+    """The least and greatest value that the fit saw of each feature, and under "" of the result."""
 
     def __call__(self, features: Features) -> Tensor:
-        terms = [weight * features[name] for name, weight in self.weights.items()]
-        return torch.stack(terms).sum(0) + self.bias
+        terms = [w * self._clamp(name, features[name]) for name, w in self.weights.items()]
+        return self._clamp("", torch.stack(terms).sum(0) + self.bias)
+
+    def _clamp(self, name: str, values: Tensor) -> Tensor:
+        return values.clamp(*self.ranges[name]) if name in self.ranges else values
 
 
 @dataclass(frozen=True)
@@ -30,22 +37,25 @@ class SpreadModel:
 
     log_scale: Linear
     degrees_of_freedom: float
+    per_side: bool = False
+    """Whether that is the scale as a fraction of the box's side, and not as a length."""
 
     def scale(self, features: Features) -> Tensor:
-        return self.log_scale(features).exp()
+        return (self.log_scale(features) + (features["size"] if self.per_side else 0)).exp()
 
     @classmethod
-    def fit(cls, features: Features, errors: Tensor) -> Self:
+    def fit(cls, features: Features, errors: Tensor, per_side: bool = False) -> Self:
+        errors = errors / features["size"].exp() if per_side else errors
         errors, (low, high) = errors.double(), _DEGREES_OF_FREEDOM
         tails = torch.full((), -4.0, dtype=torch.float64, requires_grad=True)
 
         def nll(log_scale: Tensor) -> Tensor:
             student = torch.distributions.StudentT(low + (high - low) * tails.sigmoid())
-            standardised = errors * torch.exp(-log_scale.clamp(-7, 12))
-            return (log_scale.clamp(min=-7) - student.log_prob(standardised)).sum()
+            standardised = errors * torch.exp(-log_scale.clamp(-12, 12))
+            return (log_scale.clamp(min=-12) - student.log_prob(standardised)).sum()
 
         log_scale = _fit(features, nll, tails)
-        return cls(log_scale, low + (high - low) * tails.sigmoid().item())
+        return cls(log_scale, low + (high - low) * tails.sigmoid().item(), per_side)
 
 
 def fit_logistic(features: Features, outcomes: Tensor) -> Linear:
@@ -76,4 +86,7 @@ def _fit(features: Features, nll: Callable[[Tensor], Tensor], *others: Tensor) -
 
     optimizer.step(objective)
     plain = (weights * gain).detach()
-    return Linear(dict(zip(features, plain.tolist(), strict=True)), (bias - plain @ mean).item())
+    seen = features | {"": standardised @ weights + bias}
+    ranges = {name: [values.min().item(), values.max().item()] for name, values in seen.items()}
+    named = dict(zip(features, plain.tolist(), strict=True))
+    return Linear(named, (bias - plain @ mean).item(), ranges)

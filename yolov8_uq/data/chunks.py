@@ -1,28 +1,36 @@
 """Cutting a data set into the pieces that evaluation works on."""
 
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from yolov8_uq.data.corruptions import Condition, corrupt
+from yolov8_uq.data.corruptions import CLEAN, Condition, corrupt
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.images import Pixels
+from yolov8_uq.data.loader import in_workers
 from yolov8_uq.hardware import in_threads
-from yolov8_uq.structures import TargetsT
 
 _CHUNK_PIXELS = 32 * 640**2
 
 
+class Chunk(NamedTuple):
+    indices: list[int]
+    """The images' numbers in the data set."""
+    images: list[Pixels]
+    sizes: list[tuple[int, int]]
+    """Their original widths and heights. A large image is shrunk before it is corrupted."""
+
+
 class Chunks:
-    """Maps (condition, chunk) to corrupted images.
+    """Maps (condition, number) to a chunk of images, corrupted for a network of `image_size`.
 
     Chunks follow from the data set alone, so ranks can share them out without padding and still
     form the batches that one process would. Each holds images of similar shape.
     """
 
-    def __init__(self, dataset: Dataset) -> None:
-        self.dataset = dataset
+    def __init__(self, dataset: Dataset, image_size: int = 640) -> None:
+        self.dataset, self.image_size = dataset, image_size
         sizes = dataset.sizes.numpy()
         order = np.argsort(sizes[:, 0] / sizes[:, 1], kind="stable")
         pixels = sizes[order].prod(1).clip(min=640**2)
@@ -32,16 +40,21 @@ class Chunks:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, key: tuple[Condition, int]) -> list[Pixels]:
-        condition, chunk = key
-        indices = self.indices[chunk]
-        # Corruptions draw from NumPy's one global generator, so only the decoding has threads.
-        return [
-            corrupt(pixels, condition, self.dataset.name(index))
-            for index, pixels in zip(indices, in_threads(self.dataset.image, indices), strict=True)
-        ]
+    def __getitem__(self, key: tuple[Condition, int]) -> Chunk:
+        return self.read(key[0], self.indices[key[1]].tolist())
 
-    def renumber(self, rows: TargetsT, chunk: int) -> TargetsT:
-        """Rows of a chunk's images, on the CPU and under their image numbers in the data set."""
-        rows = rows.to("cpu")
-        return replace(rows, image=torch.from_numpy(self.indices[chunk])[rows.image])
+    def read(self, condition: Condition, indices: list[int]) -> Chunk:
+        dataset = self.dataset
+        # Corruptions draw from NumPy's one global generator, so only the decoding has threads.
+        images = [
+            corrupt(pixels, condition, dataset.name(index), self.image_size)
+            for index, pixels in zip(indices, in_threads(dataset.image, indices), strict=True)
+        ]
+        return Chunk(indices, images, [dataset.size(index) for index in indices])
+
+    def load(
+        self, keys: Iterable[tuple[Condition, int]] | None = None, workers: int = 0
+    ) -> Iterator[Chunk]:
+        """The chunks of `keys`, by default all clean ones, read ahead in `workers` processes."""
+        keys = [(CLEAN, number) for number in range(len(self))] if keys is None else keys
+        return in_workers(self, keys, workers)

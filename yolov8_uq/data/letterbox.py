@@ -42,7 +42,7 @@ class Letterbox:
         return self.resized[0] / self.original[0], self.resized[1] / self.original[1]
 
     def resize(self, pixels: Pixels) -> Pixels:
-        if self.resized == self.original:
+        if self.resized == (pixels.shape[1], pixels.shape[0]):
             return pixels
         return np.asarray(cv2.resize(pixels, self.resized, interpolation=cv2.INTER_LINEAR))
 

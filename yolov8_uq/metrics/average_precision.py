@@ -5,23 +5,22 @@ import torch
 from torch import Tensor
 
 from yolov8_uq.metrics.bootstrap import Bootstrap, Estimate
+from yolov8_uq.metrics.coco_map import Caps
 from yolov8_uq.ops.groups import sort_within, top_within
 from yolov8_uq.ops.matching import Matcher
 from yolov8_uq.structures import Boxes, Truth
 
 _IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10).tolist()
 _RECALLS = torch.from_numpy(np.linspace(0, 1, 101))
-_MOST_PER_CLASS_AND_IMAGE = 100
 
 
 def resampled_map(
     found: Boxes, truth: Truth, classes: int, bootstrap: Bootstrap
 ) -> dict[str, Estimate]:
-    found = found[
-        top_within(found.image * classes + found.labels, found.scores, _MOST_PER_CLASS_AND_IMAGE)
-    ]
+    cap = Caps.of(truth).per_class
+    found = found[top_within(found.image * classes + found.labels, found.scores, cap)]
     found = found[sort_within(found.labels, found.scores)]
-    matcher = Matcher(found, truth)
+    matcher = Matcher(found, truth, _IOU_THRESHOLDS[0])
     matches = [matcher.at(threshold) for threshold in _IOU_THRESHOLDS]
     correct = torch.stack([m.correct for m in matches], dim=1)
     ignored = torch.stack([m.ignored for m in matches], dim=1)

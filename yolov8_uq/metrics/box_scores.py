@@ -11,9 +11,11 @@ _DRAWS = 256
 
 
 def box_scores(
-    spread: EdgeSpread, errors_px: Tensor, image: Tensor, bootstrap: Bootstrap
+    spread: EdgeSpread | None, errors_px: Tensor, image: Tensor, bootstrap: Bootstrap
 ) -> dict[str, Estimate]:
     """NLL in nats per edge, the energy score in px, and each level's coverage and width in px."""
+    if spread is None:  # Means over no boxes are NaN.
+        spread, errors_px, image = EdgeSpread(errors_px[:0]), errors_px[:0], image[:0]
     per_box = {
         "box_nll": -spread.log_density(errors_px).mean(1),
         "energy_score": energy_score(spread, errors_px),

@@ -2,13 +2,15 @@
 
 import contextlib
 import io
+import math
 from importlib import import_module
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from yolov8_uq.ops.boxes import area, to_corner_and_size
+from yolov8_uq.ops.boxes import to_corner_and_size
 from yolov8_uq.structures import Boxes, Truth
 
 Backend = Literal["hotcoco", "pycocotools"]
@@ -16,7 +18,22 @@ _MODULES = {
     "hotcoco": ("hotcoco",) * 2,
     "pycocotools": ("pycocotools.coco", "pycocotools.cocoeval"),
 }
-_STATS = {"map": 0, "map50": 1, "map75": 2, "map_small": 3, "map_medium": 4, "map_large": 5}
+_HEADROOM = 3
+
+
+class Caps(NamedTuple):
+    """How many of an image's boxes mAP takes: COCO's 300 and 100, or more for denser labels."""
+
+    per_image: int
+    per_class: int
+
+    @classmethod
+    def of(cls, truth: Truth) -> Self:
+        def cap(group: Tensor, step: int) -> int:
+            most = int(group.unique(return_counts=True)[1].max()) if len(group) else 1
+            return step * math.ceil(_HEADROOM * most / step)
+
+        return cls(cap(truth.image, 300), cap(truth.image << 20 | truth.labels, 100))
 
 
 def coco_map(
@@ -29,11 +46,15 @@ def coco_map(
         labels.dataset = coco_document(truth, images, classes)
         labels.createIndex()
         evaluation = eval_module.COCOeval(labels, labels.loadRes(_results(found)), "bbox")
+        evaluation.params.maxDets = [Caps.of(truth).per_class]
         evaluation.evaluate()
         evaluation.accumulate()
-        evaluation.summarize()
-    stats = {name: float(evaluation.stats[index]) for name, index in _STATS.items()}
-    return {name: value if value >= 0 else float("nan") for name, value in stats.items()}
+    # [IoU, recall, class, size]. The evaluator's own summary works only with a cap of 100.
+    precision = np.asarray(evaluation.eval["precision"])[..., 0]
+    parts = {"map": precision[..., 0], "map50": precision[0, ..., 0], "map75": precision[5, ..., 0]}
+    for index, size in enumerate(("small", "medium", "large"), 1):
+        parts[f"map_{size}"] = precision[..., index]
+    return {n: float(p[p >= 0].mean()) if (p >= 0).any() else math.nan for n, p in parts.items()}
 
 
 def coco_document(truth: Truth, images: int, classes: int) -> dict[str, Any]:
@@ -53,7 +74,6 @@ def coco_document(truth: Truth, images: int, classes: int) -> dict[str, Any]:
 
 
 def _results(found: Boxes) -> np.ndarray:
-    found = found[area(found.boxes) > 0]  # As in the truth, a box without area is no object.
     if len(found) == 0:  # pycocotools cannot load an empty list; a box without area finds nothing.
         return np.array([[1.0, 0, 0, 0, 0, 0, 1]])
     boxes = to_corner_and_size(found.boxes.double())

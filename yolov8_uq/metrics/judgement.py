@@ -1,21 +1,39 @@
 """Detections beside the truth: what every score starts from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from yolov8_uq.calibration import Calibration
-from yolov8_uq.calibration.features import edge_features
+from yolov8_uq.calibration import BASELINES, Calibration
+from yolov8_uq.calibration.features import predicted_variances
 from yolov8_uq.calibration.spread import EdgeSpread
 from yolov8_uq.data.dataset import Dataset
-from yolov8_uq.ops.boxes import area, relative_variance, variances
+from yolov8_uq.ops.boxes import area, edge_sides, relative_variance, variances
 from yolov8_uq.ops.matching import CORRECT_IOU, Matcher, Matches
-from yolov8_uq.structures import MEASURES, Detections
+from yolov8_uq.structures import Detections
+from yolov8_uq.uncertainty.measures import MEASURES, comparable
 
-SIZE_BASELINE_SHARE = 0.05
-"""Without a calibration to fit it, the size baseline's sigma is this share of the side."""
+SIZE_BASELINE_FRACTION = 0.05
+"""Without a calibration to fit it, the size baseline's sigma is this fraction of the side."""
+
+
+class Counts(NamedTuple):
+    """Totals over images. A detection in a crowd is not judged."""
+
+    detections: Tensor
+    judged: Tensor
+    correct: Tensor
+    objects: Tensor
+
+    def rates(self, images: int) -> dict[str, Tensor]:
+        return {
+            "detections_per_image": self.detections / images,
+            "precision": self.correct / self.judged,
+            "recall": self.correct / self.objects,
+        }
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +60,7 @@ class Judgement:
         found = raw
         if calibration:
             found = calibration.apply(raw, dataset.sizes, confidence)
-            raw = raw[raw.scores > confidence]
+            raw = raw[calibration.reports(raw, confidence)]
         labelled = dataset.labelled_classes()[raw.labels]
         raw, found = raw[labelled], found[labelled]
         matcher = Matcher(raw, dataset.truth)
@@ -56,42 +74,42 @@ class Judgement:
         )
         return errors
 
-    def spreads(self) -> dict[str, EdgeSpread]:
-        """The correct detections' predicted errors: under "" the method's, then the baselines'."""
-        raw = self.raw[self.matches.correct]
-        features = edge_features(raw, self.dataset.sizes)
+    def counts(self, total: Callable[[Tensor, Tensor], Tensor]) -> Counts:
+        """`total` sums values, given the image of each, as `Bootstrap.total` does."""
+        matches, truth = self.matches, self.dataset.truth
+        columns = torch.ones_like(matches.ignored), ~matches.ignored, matches.correct
+        detections, judged, correct = (total(self.raw.image, column) for column in columns)
+        return Counts(detections, judged, correct, total(truth.image, ~truth.crowd))
+
+    def spreads(self) -> dict[str, EdgeSpread | None]:
+        """The correct detections' predicted errors: under "" the method's, then the baselines'.
+
+        None stands for a spread that needs a field which the detector lacks.
+        """
+        raw, spreads = self.raw[self.matches.correct], dict.fromkeys(("", *BASELINES))
         if self.calibration:
-            models = {"": self.calibration.spread, **self.calibration.baselines}
-            return {
-                n: EdgeSpread(m.scale(features), m.degrees_of_freedom) for n, m in models.items()
-            }
-        return {
-            "": EdgeSpread((variances(raw.total_cov) + 1e-4).sqrt()),
-            "aleatoric": EdgeSpread(features["aleatoric"].exp()),
-            "dfl": EdgeSpread(features["dfl"].exp()),
-            "size": EdgeSpread(features["size"].exp() * SIZE_BASELINE_SHARE),
-        }
+            return spreads | self.calibration.spreads(raw, self.dataset.sizes)
+        predicted = predicted_variances(raw)
+        if "aleatoric" in predicted:
+            predicted[""] = variances(raw.total_cov)
+        spreads |= {name: EdgeSpread((v + 1e-4).sqrt()) for name, v in predicted.items()}
+        sides = edge_sides(raw.boxes).clamp(min=1)
+        return spreads | {"size": EdgeSpread(sides * SIZE_BASELINE_FRACTION)}
 
     def measures(self) -> dict[str, Tensor]:
-        """The four measures, and the two of boxes relative to size as well."""
-        measures = {name: getattr(self.found, name) for name in MEASURES}
-        for kind in ("aleatoric", "epistemic"):
-            covariance = getattr(self.found, f"{kind}_cov")
-            measures[f"{kind}_box_relative"] = relative_variance(
-                variances(covariance), self.raw.boxes
-            )
-        return measures
+        """Each of the `MEASURES`, and the variances relative to size as well."""
+        measures = {name: self.found.optional[name] for name in MEASURES}
+        in_px = [name for name, measure in MEASURES.items() if measure.covariance]
+        return measures | {f"{name}_relative": comparable(self.found, name) for name in in_px}
 
     def uncertainties(self) -> dict[str, Tensor]:
-        """Everything that might put wrong detections first; the last three are free baselines.
-
-        Variances are relative to size, since in px they would mostly tell large boxes from small.
-        """
-        measures = self.measures()
+        """Everything that might put wrong detections first; the last three are free baselines."""
+        absent = torch.full_like(self.raw.boxes, torch.nan)
+        dfl = predicted_variances(self.raw).get("dfl", absent)
         return {
             "score": 1 - self.found.scores,
-            **{name: measures.get(f"{name}_relative", measures[name]) for name in MEASURES},
+            **{name: comparable(self.found, name) for name in MEASURES},
             "confidence": 1 - self.raw.scores,
-            "dfl": relative_variance(self.raw.dfl_variance, self.raw.boxes),
+            "dfl": relative_variance(dfl, self.raw.boxes),
             "size": -area(self.raw.boxes),
         }

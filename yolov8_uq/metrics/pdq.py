@@ -38,8 +38,12 @@ def pdq(
     found: Detections, truth: Truth, regions: Sequence[Region], sizes: Tensor, bootstrap: Bootstrap
 ) -> dict[str, Estimate]:
     """PDQ, and the mean spatial and label quality of its true positives."""
+    if len(found) and "aleatoric_cov" not in found.optional:
+        undefined = bootstrap.weights[:, 0] * torch.nan
+        return dict.fromkeys(("pdq", "pdq_spatial", "pdq_label"), undefined)
     boxes, sigmas = (t.numpy() for t in gaussian_corners(found, sizes[found.image]))
-    class_probs, labels = found.class_probs.numpy(), truth.labels.numpy()
+    labels = truth.labels.numpy()
+    class_probs = found.class_vectors(max(found.class_count, labels.max(initial=0) + 1)).numpy()
     rows, objects = found.image_slices(0, len(sizes)), truth.image_slices(0, len(sizes))
     tallies = [
         tally_image(boxes[r], sigmas[r], class_probs[r][:, labels[o]], regions[o], size)

@@ -23,6 +23,8 @@ class Ranking:
         between two curves of the share of the total error that remains as rows are removed:
         by uncertainty, and by true error.
         """
+        if uncertainty.isnan().any():
+            return self.rows * torch.nan, self.rows * torch.nan
         of_wrong, of_error = self._rank_sums(uncertainty).unbind(1)
         pairs = self.wrong * (self.rows - self.wrong)
         auroc = (of_wrong - self.wrong.square() / 2) / pairs.where(pairs > 0, torch.nan)

@@ -12,7 +12,8 @@ from yolov8_uq.metrics.calibration_error import dece, laece
 from yolov8_uq.metrics.judgement import Judgement
 from yolov8_uq.metrics.ranking import Ranking
 from yolov8_uq.ops.boxes import area, diameter
-from yolov8_uq.structures import MEASURES, CalibratedDetections
+from yolov8_uq.structures import CalibratedDetections
+from yolov8_uq.uncertainty.measures import MEASURES
 
 Scores = dict[str, Estimate]
 STRATA = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, float("inf"))}
@@ -20,14 +21,10 @@ STRATA = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, float(
 
 
 def counts(judgement: Judgement, bootstrap: Bootstrap) -> Scores:
-    found, matches, truth = judgement.found, judgement.matches, judgement.dataset.truth
-    correct = bootstrap.total(found.image, matches.correct)
-    return {
-        "detections_per_image": bootstrap.total(found.image) / bootstrap.images,
+    found = judgement.found
+    return judgement.counts(bootstrap.total).rates(bootstrap.images) | {
         "mean_diameter": bootstrap.mean(found.image, diameter(found.boxes)),
         "support": bootstrap.mean(found.image, found.support),
-        "precision": correct / bootstrap.total(found.image, ~matches.ignored),
-        "recall": correct / bootstrap.total(truth.image, ~truth.crowd),
     }
 
 

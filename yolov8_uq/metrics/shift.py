@@ -8,7 +8,7 @@ from yolov8_uq.metrics.bootstrap import Bootstrap
 from yolov8_uq.metrics.judgement import Judgement
 from yolov8_uq.metrics.ranking import Ranking
 from yolov8_uq.metrics.scores import Scores
-from yolov8_uq.structures import MEASURES
+from yolov8_uq.uncertainty.measures import MEASURES
 
 
 class Cohort:
@@ -21,12 +21,12 @@ class Cohort:
     def __init__(self, clean: Judgement) -> None:
         self.image = clean.dataset.truth.image
         self.clean = self._by_object(clean)
-        self.at_start = self.alive = self.clean[MEASURES[0]].isfinite()
+        self.at_start = self.alive = self._found(clean)
 
     def follow(self, judgement: Judgement, bootstrap: Bootstrap) -> Scores:
         """Step to the next severity, keeping the objects that have been found at every one."""
         now = self._by_object(judgement)
-        self.alive = alive = self.alive & now[MEASURES[0]].isfinite()
+        self.alive = alive = self.alive & self._found(judgement)
         scores = {"followed_share": bootstrap.mean(self.image[self.at_start], alive[self.at_start])}
         for name in MEASURES:
             scores[f"{name}_followed"] = bootstrap.mean(self.image[alive], now[name][alive])
@@ -34,6 +34,9 @@ class Cohort:
                 self.image[alive], self.clean[name][alive]
             )
         return scores
+
+    def _found(self, judgement: Judgement) -> Tensor:
+        return torch.isin(torch.arange(len(self.image)), judgement.matches.target)
 
     def _by_object(self, judgement: Judgement) -> dict[str, Tensor]:
         correct, missing = judgement.matches.correct, torch.full((len(self.image),), torch.nan)

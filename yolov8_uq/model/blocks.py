@@ -43,6 +43,11 @@ class ConvBlock(nn.Module):
             if isinstance(self.activation, nn.SiLU):
                 self.activation.inplace = True
 
+    def on_patches(self, patches: Tensor) -> Tensor:
+        """`before_dropout` for squares of the input, [..., kernel^2 * F]. Needs `fold_norm`."""
+        weight = self.conv.weight.permute(0, 2, 3, 1).flatten(1)
+        return self.activation(linear(patches, weight, self.conv.bias))
+
     def forward_at(self, x: Tensor, cells: Cells, before_dropout: Tensor | None = None) -> Tensor:
         """The output at `cells` alone, as [N, F]. Needs stride 1 and `fold_norm`.
 
@@ -52,9 +57,7 @@ class ConvBlock(nn.Module):
         if before_dropout is None and len(cells[0]) >= _DENSE_SHARE * batch * height * width:
             before_dropout = self.before_dropout(x)
         if before_dropout is None:
-            weight = self.conv.weight.permute(0, 2, 3, 1).flatten(1)
-            patches = _patches(x, cells, self.conv.kernel_size[0])
-            rows = self.activation(linear(patches, weight, self.conv.bias))
+            rows = self.on_patches(patches(x, cells, self.conv.kernel_size[0]))
         else:
             rows = before_dropout.permute(0, 2, 3, 1)[cells]
         if self.dropout is None:
@@ -73,7 +76,7 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(rows.float(), weight.float(), bias).to(rows.dtype)
 
 
-def _patches(x: Tensor, cells: Cells, kernel: int) -> Tensor:
+def patches(x: Tensor, cells: Cells, kernel: int) -> Tensor:
     """[N, kernel * kernel * F] the square of `x` around each cell, with zeros beyond the border."""
     _, channels, height, width = x.shape
     offsets = torch.arange(-(kernel // 2), kernel // 2 + 1, device=x.device)
@@ -81,9 +84,9 @@ def _patches(x: Tensor, cells: Cells, kernel: int) -> Tensor:
     row, column = row + offsets[:, None], column + offsets
     outside = (row < 0) | (row >= height) | (column < 0) | (column >= width)
     flat = ((image * height + row) * width + column).masked_fill_(outside, 0)
-    patches = x.permute(0, 2, 3, 1).flatten(0, 2).index_select(0, flat.flatten())
-    patches.index_fill_(0, outside.flatten().nonzero()[:, 0], 0)
-    return patches.view(-1, kernel**2 * channels)
+    rows = x.permute(0, 2, 3, 1).flatten(0, 2).index_select(0, flat.flatten())
+    rows.index_fill_(0, outside.flatten().nonzero()[:, 0], 0)
+    return rows.view(-1, kernel**2 * channels)
 
 
 class Bottleneck(nn.Module):

@@ -46,6 +46,23 @@ class Detector(nn.Module):
         fine, middle, coarse = self.backbone(images)
         return self.neck(fine, middle, coarse)
 
+    def box_fields(self, output: HeadOutput) -> dict[str, Tensor]:
+        """The `boxes` of N anchors, and the optional fields of `Samples` that this model has."""
+        fields = {
+            "boxes": output.boxes_px(),
+            "class_probs": output.class_logits.float().sigmoid(),
+            "aleatoric_cov": self.aleatoric_cov_px(output),
+            "dfl_variance": output.dfl_variance_grid() * output.strides.square(),
+        }
+        if self.epistemic is None:
+            return fields
+        distilled = self.epistemic(output)
+        return fields | {
+            "boxes": fields["boxes"] + distilled.shift_grid * output.strides,
+            "epistemic_cov": distilled.covariance_grid() * output.strides[..., None].square(),
+            "epistemic_share": distilled.epistemic_share,
+        }
+
     def aleatoric_cov_px(self, output: HeadOutput) -> Tensor:
         """The edges' covariance [N, 4, 4] from the aleatoric head, or else from the DFL bins."""
         if self.aleatoric is None:
@@ -65,10 +82,7 @@ class Detector(nn.Module):
 
     def fingerprint(self) -> str:
         """A short name for the weights."""
-        digest = hashlib.sha256()
-        for tensor in self.state_dict().values():
-            digest.update(tensor.cpu().float().numpy().tobytes())
-        return digest.hexdigest()[:16]
+        return weights_digest(self)
 
     def without_draws(self) -> Self:
         """A deep copy of all else."""
@@ -81,6 +95,32 @@ class Detector(nn.Module):
             if isinstance(module, ConvBlock):
                 module.fold_norm()
         return cast_convolutions(model).requires_grad_(False)
+
+
+class Exportable(nn.Module):
+    """A detector for `torch.export` and ONNX: images in, and plain tensors before NMS out."""
+
+    def __init__(self, model: Detector) -> None:
+        super().__init__()
+        self.model = model.for_inference()
+        self.eval()
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Boxes [B, A, 4], class probabilities [B, A, C] and aleatoric covariances [B, A, 4, 4]."""
+        output = self.model(images)
+        fields = self.model.box_fields(output.map(lambda values: values.flatten(0, 1)))
+        boxes, class_probs, covariances = (
+            fields[name].unflatten(0, output.strides.shape[:2])
+            for name in ("boxes", "class_probs", "aleatoric_cov")
+        )
+        return boxes, class_probs, covariances
+
+
+def weights_digest(module: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in module.state_dict().values():
+        digest.update(tensor.cpu().float().numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _blocks_at(sites: tuple[str, ...], blocks: list[str]) -> set[str]:

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from yolov8_uq.model.blocks import ConvBlock, linear
+from yolov8_uq.model.blocks import ConvBlock, linear, patches
+from yolov8_uq.model.dropout import Cells
 from yolov8_uq.model.spec import DFL_BINS, STRIDES
 from yolov8_uq.ops.rows import Rows
 
@@ -42,6 +43,25 @@ class HeadOutput(Rows):
         return probs, torch.arange(probs.shape[-1], dtype=probs.dtype, device=probs.device)
 
 
+# Lets `torch.export` take a detector as it is.
+torch.export.register_dataclass(HeadOutput, serialized_type_name="yolov8_uq.HeadOutput")
+
+
+@dataclass(frozen=True, eq=False)
+class Anchors:
+    """The output at N chosen anchors of a batch."""
+
+    image: Tensor  # [N]
+    anchor: Tensor  # [N] below A
+    output: HeadOutput
+
+    def __len__(self) -> int:
+        return len(self.image)
+
+    def __getitem__(self, rows: Tensor) -> "Anchors":
+        return Anchors(self.image[rows], self.anchor[rows], self.output[rows])
+
+
 class Dense(NamedTuple):
     """What inference needs at every cell of one stride, as [B, F, H, W] maps."""
 
@@ -62,6 +82,10 @@ class Tower(nn.Module):
     def hidden(self, x: Tensor) -> Tensor:
         return self.second(self.first(x))
 
+    def read_rows(self, hidden: Tensor) -> Tensor:
+        """The last layer, for hidden features [..., F] that are not laid out as a map."""
+        return linear(hidden, self.out.weight.flatten(1), self.out.bias)
+
     def hidden_at(self, x: Tensor, wanted: Tensor, first: Tensor | None) -> Tensor:
         """`hidden` where `wanted` [B, H, W] is true, as [N, F], from those cells' neighbours."""
         near = F.max_pool2d(wanted.float(), 3, stride=1, padding=1)
@@ -69,6 +93,26 @@ class Tower(nn.Module):
         rows = self.first.forward_at(x, cells, first)
         known = rows.new_zeros(*wanted.shape, rows.shape[1]).index_put_(cells, rows)
         return self.second.forward_at(known.permute(0, 3, 1, 2), wanted.nonzero(as_tuple=True))
+
+    def hidden_with_masks(
+        self, x: Tensor, cells: Cells, masks: Mapping[nn.Module, Tensor]
+    ) -> Tensor:
+        """T samples of `hidden` at `cells`, [N, T, F], from the 5 x 5 patch of `x` around each.
+
+        `masks` holds, for each block with dropout, the factors [B, T, 3, 3, F] about any one cell.
+        """
+        image, row, column = (index[:, None, None] for index in cells)
+        step = torch.arange(-1, 2, device=x.device)
+        image, row, column = torch.broadcast_tensors(image, row + step[:, None], column + step)
+        inside = (row >= 0) & (row < x.shape[2]) & (column >= 0) & (column < x.shape[3])
+        rows = self.first.on_patches(
+            patches(x, (image.flatten(), row.flatten(), column.flatten()), 3)
+        )
+        rows = (rows.unflatten(0, inside.shape) * inside[..., None])[:, None]
+        if self.first in masks:
+            rows = rows * masks[self.first][cells[0]]
+        rows = self.second.on_patches(rows.flatten(2))
+        return rows * masks[self.second][cells[0], :, 1, 1] if self.second in masks else rows
 
 
 class Head(nn.Module):
@@ -121,19 +165,39 @@ class Head(nn.Module):
             dense.append(Dense(classes.out(classes.hidden(x)), x, first))
         return dense
 
-    def sparse_part(self, dense: Sequence[Dense], min_logit: float) -> tuple[Tensor, HeadOutput]:
-        """`forward` at just the anchors with a class logit above `min_logit`, and their images."""
-        towers, images, outputs = dict(self._towers()), [], []
+    def sparse_part(self, dense: Sequence[Dense], wanted: Tensor) -> Anchors:
+        """`forward` at just the anchors where `wanted` [B, A] is true."""
+        towers, places, outputs, first_anchor = dict(self._towers()), [], [], 0
         for level, (class_logits, x, first) in enumerate(dense):
-            tower, class_logits = towers[f"boxes.{level}"], class_logits.permute(0, 2, 3, 1)
-            wanted = class_logits.float().amax(-1) > min_logit
-            hidden, cells = tower.hidden_at(x, wanted, first), wanted.nonzero(as_tuple=True)
-            box_logits = linear(hidden, tower.out.weight.flatten(1), tower.out.bias)
-            box_logits = box_logits.unflatten(-1, (4, DFL_BINS))
-            grid = _anchors(cells[1], cells[2], STRIDES[level])
-            outputs.append(HeadOutput(class_logits[cells], box_logits, hidden, *grid))
-            images.append(cells[0])
-        return torch.cat(images), HeadOutput.cat(outputs)
+            tower, (height, width) = towers[f"boxes.{level}"], x.shape[2:]
+            own = wanted[:, first_anchor : first_anchor + height * width].view(-1, height, width)
+            image, row, column = cells = own.nonzero(as_tuple=True)
+            hidden = tower.hidden_at(x, own, first)
+            box_logits = tower.read_rows(hidden).unflatten(-1, (4, DFL_BINS))
+            class_logits = class_logits.permute(0, 2, 3, 1)[cells]
+            grid = _anchors(row, column, STRIDES[level])
+            outputs.append(HeadOutput(class_logits, box_logits, hidden, *grid))
+            places.append(torch.stack([image, first_anchor + row * width + column]))
+            first_anchor += height * width
+        image, anchor = torch.cat(places, dim=1)
+        return Anchors(image, anchor, HeadOutput.cat(outputs))
+
+    def sample_at(
+        self, dense: Sequence[Dense], anchors: Anchors, masks: Mapping[nn.Module, Tensor]
+    ) -> HeadOutput:
+        """The output [N, T] at `anchors` under dropout's `masks`; see `Tower.hidden_with_masks`."""
+        towers, output = dict(self._towers()), anchors.output
+        count = next(iter(masks.values())).shape[1]
+        drawn = output.map(lambda values: values[:, None].repeat_interleave(count, 1))
+        column, row = (output.anchors_px / output.strides).long().T
+        for level, stride in enumerate(STRIDES):
+            own = (output.strides[:, 0] == stride).nonzero()[:, 0]
+            x, cells = dense[level].features, (anchors.image[own], row[own], column[own])
+            classes, boxes = towers[f"classes.{level}"], towers[f"boxes.{level}"]
+            drawn.class_logits[own] = classes.read_rows(classes.hidden_with_masks(x, cells, masks))
+            drawn.box_features[own] = hidden = boxes.hidden_with_masks(x, cells, masks)
+            drawn.box_logits[own] = boxes.read_rows(hidden).unflatten(-1, (4, DFL_BINS))
+        return drawn
 
     def _towers(self) -> list[tuple[str, Tower]]:
         return [

@@ -1,5 +1,6 @@
 """Which detection found which object, by COCO's rule, for all images at once."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -48,31 +49,35 @@ class Matches(Rows):
 
 
 class Matcher:
-    """By falling score, each detection takes the free object of its class that it overlaps most."""
+    """By falling score, each detection takes the free object of its class that it overlaps most.
 
-    def __init__(self, found: _Detected, truth: _Labelled) -> None:
+    It keeps the pairs with an IoU of at least `min_iou`, by default all that overlap.
+    """
+
+    def __init__(self, found: _Detected, truth: _Labelled, min_iou: float = 1e-12) -> None:
         self.detections, self.objects = len(found), len(truth)
-        found_group, truth_group = (rows.image << 20 | rows.labels for rows in (found, truth))
+        self._groups = found_group, truth_group = [r.image << 20 | r.labels for r in (found, truth)]
         # Strong detections come first, and so do late objects, to which COCO gives ties.
-        ranked, backwards = sort_within(found_group, found.scores), torch.arange(len(truth)).flip(0)
+        self._ranked = sort_within(found_group, found.scores)
+        self._single = (~truth.crowd).nonzero()[:, 0].flip(0)
         boxes, objects = found.boxes.double(), truth.boxes.double()
-        pairs = overlaps_between(
-            boxes[ranked], objects[backwards], found_group[ranked], truth_group[backwards], 0
-        )
-        i, j, overlap = join_pairs(pairs, boxes)
-        detection, target = ranked[i], backwards[j]
 
-        crowd = truth.crowd[target]
-        crowded = boxes[detection[crowd]]
-        inside = (intersection(crowded, objects[target[crowd]]) / area(crowded)).nan_to_num(0)
-        self.in_crowd = inside.new_full((len(found),), -1)
-        self.in_crowd.scatter_reduce_(0, detection[crowd], inside, "amax")
-        self.detection, self.target, self.overlap = (
-            x[~crowd] for x in (detection, target, overlap)
-        )
+        def pairs(targets: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
+            groups = found_group[self._ranked], truth_group[targets]
+            pieces = overlaps_between(boxes[self._ranked], objects[targets], *groups, threshold)
+            i, j, overlap = join_pairs(pieces, boxes)
+            return self._ranked[i], targets[j], overlap
+
+        self.detection, self.target, self.overlap = pairs(self._single, min_iou)
+        detection, crowd, _ = pairs(truth.crowd.nonzero()[:, 0], 0)
+        inside = intersection(boxes[detection], objects[crowd]) / area(boxes[detection])
+        self.in_crowd = boxes.new_full((len(found),), -1)
+        self.in_crowd.scatter_reduce_(0, detection, inside.nan_to_num(0), "amax")
 
     def at(self, threshold: float) -> Matches:
         """The matches when an IoU of at least `threshold` is needed."""
+        if threshold == 0:
+            return self._without_threshold()
         keep = self.overlap >= threshold
         detection, target, overlap = self.detection[keep], self.target[keep], self.overlap[keep]
         matched, matched_iou = torch.full((self.detections,), -1), torch.zeros(self.detections)
@@ -91,3 +96,23 @@ class Matcher:
             rest = (matched[detection] < 0) & ~taken[target]
             detection, target, overlap = detection[rest], target[rest], overlap[rest]
         return Matches(matched, matched_iou, ignored=(self.in_crowd >= threshold) & (matched < 0))
+
+    def _without_threshold(self) -> Matches:
+        """A detection that overlaps no free object still takes one, so they must go one by one."""
+        free: dict[int, dict[int, None]] = defaultdict(dict)  # ordered sets
+        found_group, truth_group = (groups.tolist() for groups in self._groups)
+        for target in reversed(self._single.tolist()):
+            free[truth_group[target]][target] = None
+        overlapping = defaultdict(list)
+        columns = self.detection, self.overlap, self.target
+        for detection, overlap, target in zip(*(c.tolist() for c in columns), strict=True):
+            overlapping[detection].append((overlap, target))
+        targets, overlaps = [-1] * self.detections, [0.0] * self.detections
+        for detection in self._ranked.tolist():
+            if objects := free[found_group[detection]]:
+                choices = (choice for choice in overlapping[detection] if choice[1] in objects)
+                overlaps[detection], target = max(choices, default=(0.0, next(reversed(objects))))
+                targets[detection] = target
+                del objects[target]
+        matched = torch.tensor(targets, dtype=torch.long)
+        return Matches(matched, torch.tensor(overlaps), (self.in_crowd >= 0) & (matched < 0))

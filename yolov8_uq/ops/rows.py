@@ -42,5 +42,5 @@ class Rows:
         """Join the rows of one or more parts; other fields come from the first."""
         if len(parts) == 1:
             return parts[0]
-        names = parts[0].tensors()
-        return replace(parts[0], **{n: torch.cat([vars(p)[n] for p in parts]) for n in names})
+        tables = [part.tensors() for part in parts]
+        return replace(parts[0], **{n: torch.cat([t[n] for t in tables]) for n in tables[0]})

@@ -11,8 +11,9 @@ from torch import Tensor
 from yolov8_uq.metrics.corners import gaussian_corners
 from yolov8_uq.model.spec import ModelSpec
 from yolov8_uq.ops.boxes import area, to_corner_and_size, variances
-from yolov8_uq.structures import MEASURES, CalibratedDetections, Detections
+from yolov8_uq.structures import CalibratedDetections, Detections
 from yolov8_uq.text import csv_text
+from yolov8_uq.uncertainty.measures import MEASURES
 
 _EDGES = ("x1", "y1", "x2", "y2")
 

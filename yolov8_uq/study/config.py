@@ -7,28 +7,26 @@ from typing import Literal
 from yolov8_uq.data.corruptions import SEVERITIES, Condition, conditions
 from yolov8_uq.errors import require
 from yolov8_uq.metrics.coco_map import Backend
-from yolov8_uq.predictor import PipelineConfig
 from yolov8_uq.settings import part_of, several
-from yolov8_uq.uncertainty.fusion import FusionConfig
+from yolov8_uq.study.sources import SourceConfig
 from yolov8_uq.uncertainty.methods import MethodConfig
+from yolov8_uq.uncertainty.rules import FusionConfig
 
 
 @dataclass(frozen=True, kw_only=True)
 class StudyMethod(MethodConfig):
+    detections: tuple[Path, ...] | Path = ()
+    """COCO results files, in the place of weights."""
     fusion: FusionConfig | None = None
     """This method's own fusion, in the place of the study's."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class StudyConfig(PipelineConfig):
+class StudyConfig(SourceConfig):
     """Score methods on clean and corrupted images. Run the same command again to resume."""
 
-    data: Path
-    """A data.yaml, a COCO JSON file, or the root folder of a COCO, YOLO or VOC data set."""
     out: Path
-    """The study's folder."""
-    split: str = "val"
-    """The split to score on."""
+    """The study's folder. Methods that it holds under other names stay in the results."""
     name: str | None = None
     """The name of the method that weights gives; by default its sampler's, such as ensemble."""
     methods: dict[str, StudyMethod] = field(default_factory=dict)
@@ -52,13 +50,18 @@ class StudyConfig(PipelineConfig):
         require(self.resamples >= 0, "resamples cannot be negative")
         require(self.workers is None or self.workers >= 0, "workers cannot be negative")
         require(
-            not self.methods or (part_of(self, MethodConfig) == MethodConfig() and not self.name),
+            not (self.methods and self.has_own_method),
             "with methods, each method takes its own weights, dropout, samples and calibration",
         )
 
-    def pipelines(self) -> dict[str, PipelineConfig]:
+    @property
+    def has_own_method(self) -> bool:
+        """Whether any setting of a method is given outside `methods`."""
+        return bool(part_of(self, MethodConfig) != MethodConfig() or self.detections or self.name)
+
+    def pipelines(self) -> dict[str, SourceConfig]:
         """Each method's complete settings, by name. The name is empty where none was given."""
-        own = part_of(self, PipelineConfig)
+        own = part_of(self, SourceConfig)
         pipelines = {
             name: replace(own, **vars(replace(method, fusion=method.fusion or self.fusion)))
             for name, method in self.methods.items()

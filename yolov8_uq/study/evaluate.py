@@ -1,132 +1,200 @@
 """The study: a grid of methods and conditions, sampled and then scored."""
 
 import logging
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from tqdm import tqdm
 
 from yolov8_uq.data.chunks import Chunks
+from yolov8_uq.data.corruptions import CLEAN, corrupted_size
 from yolov8_uq.data.dataset import Dataset
-from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.data.formats.coco import read_segmentations
 from yolov8_uq.data.loader import default_workers
 from yolov8_uq.errors import require
 from yolov8_uq.files import check_folder
+from yolov8_uq.folders import claim
 from yolov8_uq.hardware import World, resolve_device
 from yolov8_uq.metrics.bootstrap import Bootstrap
+from yolov8_uq.metrics.coco_map import Caps
 from yolov8_uq.metrics.regions import true_regions
-from yolov8_uq.predictor import PipelineConfig, Predictor
-from yolov8_uq.process import reusing_freed_memory
+from yolov8_uq.predictor import Predictor
 from yolov8_uq.provenance import record_run
 from yolov8_uq.study.config import StudyConfig
-from yolov8_uq.study.results import comparisons_table, results_table, write_table
-from yolov8_uq.study.sampling import fill_stores
-from yolov8_uq.study.scoring import score_method
+from yolov8_uq.study.results import AllScores, comparisons_table, results_table, write_table
+from yolov8_uq.study.sampling import choose_store, fill_stores
+from yolov8_uq.study.scoring import SavedScores, score_method
+from yolov8_uq.study.sources import Source
 from yolov8_uq.study.store import SampleStore
-from yolov8_uq.study.study import Method, Study
+from yolov8_uq.study.study import Method, Study, check_same_data, images_digest
+from yolov8_uq.uncertainty.samplers import ExternalDetector
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_NAMES = {"SinglePass": "single", "MCDropout": "mc_dropout", "WeightDraws": "weight_draws"}
+_FILES = ("results.csv", "comparisons.csv", "study.json", "config.yaml", "environment.yaml")
+_DEFAULT_NAMES = {
+    "SinglePass": "single",
+    "MCDropout": "mc_dropout",
+    "WeightDraws": "weight_draws",
+    "ResultsFiles": "detections",
+}
 
 
-@reusing_freed_memory()
-def evaluate(config: StudyConfig, world: World | None = None) -> pd.DataFrame:
-    """Run or resume a study. Returns the rows of `results.csv`."""
+def evaluate(
+    config: StudyConfig,
+    world: World | None = None,
+    predictors: Mapping[str, Predictor] | None = None,
+) -> pd.DataFrame:
+    """Run or resume a study, and return the rows of `results.csv`.
+
+    `predictors` are further methods by name, such as those of an `ExternalDetector`.
+    """
     world = world or World(resolve_device(config.device))
-    _check_out(config)
-    dataset = load_dataset(config.data, config.split)
-    log.info("Scoring on %s", dataset.summary())
-    chunks, digests = Chunks(dataset), dataset.image_digests()
-    prepared = [
-        _prepare(*named, config.out, chunks, digests) for named in config.pipelines().items()
-    ]
-    methods = [method for method, _ in prepared]
-    study = Study(config.out, config.data, config.split, dataset, config.conditions(), methods)
+    check_folder(config.out)
+    is_run = (config.out / "last.pt").exists()
+    require(not is_run, f"{config.out}: holds a training run; choose another out")
+    with claim(config.out, *_FILES) if world.is_main else nullcontext():
+        check_same_data(config.out, config.data, config.split)
+        dataset = config.dataset()
+        log.info("Scoring on %s", dataset.summary())
+        digests = dataset.image_digests()
+        study = Study(config.out, config.data, config.split, dataset, [], images_digest(digests))
+        methods = {method.name: method for method in study.earlier_methods()}
+        new = _sample(config, _sources(config, dataset, predictors or {}), dataset, digests, world)
+        if kept := [name for name in methods if name not in new]:
+            log.info("Keeping the results of %s", ", ".join(kept))
+        study = replace(study, methods=list((methods | new).values()))
+        return _score(config, study, set(new), world)
 
+
+def _sources(
+    config: StudyConfig, dataset: Dataset, predictors: Mapping[str, Predictor]
+) -> dict[str, tuple[Source, list[Path]]]:
+    """Each method that is to be sampled, with its checkpoints."""
+    configured = config.methods or config.has_own_method or not predictors
+    sources: dict[str, tuple[Source, list[Path]]] = {}
+    for name, pipeline in config.pipelines().items() if configured else ():
+        require(
+            not pipeline.detections or config.conditions() == [CLEAN],
+            "detections are of the images as they are; to corrupt them, use an ExternalDetector",
+        )
+        source = pipeline.source(dataset)
+        kind = type(source.sampler if isinstance(source, Predictor) else source).__name__
+        checkpoints = [] if pipeline.detections else pipeline.checkpoints()
+        sources[name or _DEFAULT_NAMES.get(kind, kind.lower())] = source, checkpoints
+    require(sources.keys().isdisjoint(predictors), "two methods have the same name")
+    return sources | {name: (predictor, []) for name, predictor in predictors.items()}
+
+
+def _sample(
+    config: StudyConfig,
+    sources: dict[str, tuple[Source, list[Path]]],
+    dataset: Dataset,
+    digests: list[str],
+    world: World,
+) -> dict[str, Method]:
+    conditions, largest = config.conditions(), int(dataset.sizes.max())
+    data = {name: dataset.with_classes(source.classes) for name, (source, _) in sources.items()}
+    _check_calibrations({name: source for name, (source, _) in sources.items()}, dataset, digests)
+    methods: dict[str, Method] = {}
+    by_size: dict[int, dict[SampleStore, Source]] = defaultdict(dict)
+    for name, (source, checkpoints) in sources.items():
+        if isinstance(source, Predictor):
+            count, aleatoric_source = source.sampler.count, source.sampler.aleatoric_source
+            size, _ = corrupted_size((largest, largest), source.image_size)
+        else:
+            count, aleatoric_source, size = source.samples.count, "none", largest
+        identity = _identity(name, source, dataset, digests)
+        identity |= {"corrupted_at": size} if size < largest else {}
+        chunks = Chunks(dataset, size)
+        choose = partial(choose_store, identity, source, chunks, conditions, config.out)
+        methods[name] = Method(
+            name=name,
+            store=world.from_main(choose),
+            dataset=data[name],
+            config=source.config,
+            calibration=source.calibration,
+            samples_per_image=count,
+            aleatoric_source=aleatoric_source,
+            checkpoints=tuple(str(file.absolute()) for file in checkpoints),
+            conditions=conditions,
+        )
+        by_size[size][methods[name].store] = source
     workers = default_workers(world.device) if config.workers is None else config.workers
-    predictors = {method.store: predictor for method, predictor in prepared}
-    fill_stores(predictors, chunks, study.conditions, world, workers)
+    for size, stores in by_size.items():
+        fill_stores(stores, Chunks(dataset, size), conditions, world, workers)
+    return methods
 
+
+def _check_calibrations(sources: dict[str, Source], dataset: Dataset, digests: list[str]) -> None:
+    fitted = {name: set(s.calibration.images) for name, s in sources.items() if s.calibration}
+    images = list(zip(digests, dataset.pixel_digests(), strict=True)) if fitted else []
+    for name, known in fitted.items():
+        seen = sum(not known.isdisjoint(image) for image in images)
+        require(
+            not seen,
+            f"the calibration of {name} was fitted on {seen} of the images to be scored; "
+            "calibrate on one split and evaluate on another",
+        )
+
+
+def _identity(name: str, source: Source, dataset: Dataset, digests: list[str]) -> dict[str, Any]:
+    """All that decides the samples. Labels do not, so correcting them costs no network pass."""
+    config = source.config
+    identity = source.identity | {
+        "confidence": config.fusion_confidence(source.calibration),
+        "max_boxes": config.max_boxes or Caps.of(dataset.truth).per_image,
+        "images": digests,
+        "names": [dataset.name(index) for index in range(len(dataset))],
+    }
+    identity |= {"white_level": dataset.white_level} if dataset.white_level else {}
+    if not isinstance(source, Predictor):
+        return identity | {"files": source.digests, "ids": [dataset.category_ids, *dataset.ids]}
+    if any(isinstance(module, ExternalDetector) for module in source.sampler.modules()):
+        identity["method"] = name  # Two functions can have one name.
+    return identity | {
+        "seed": config.seed,
+        "dtype": str(source.dtype),
+        "corruptions": metadata.version("imagecorruptions-imaug"),
+    }
+
+
+def _score(config: StudyConfig, study: Study, new: set[str], world: World) -> pd.DataFrame:
+    dataset = study.dataset
     masks = (
         read_segmentations(dataset) if config.pdq_truth == "masks" else [None] * len(dataset.truth)
     )
     regions, bootstrap = true_regions(dataset, masks), Bootstrap(len(dataset), config.resamples)
-    mine = tqdm(
-        methods[world.rank :: world.size], "scoring", unit="method", disable=not world.is_main
-    )
-    own = {
-        m.name: score_method(m, study.conditions, regions, bootstrap, config.map_backend)
-        for m in mine
-    }
+    saved = SavedScores(config.out, (dataset.fingerprint(), config.resamples, config.pdq_truth))
+    own: AllScores = {}
+    mine = study.methods[world.rank :: world.size]
+    for method in tqdm(mine, "scoring", unit="method", disable=not world.is_main):
+        earlier = None if method.name in new else saved.load(method)
+        own[method.name] = earlier or score_method(method, regions, bootstrap, config.map_backend)
     gathered = {name: scores for of_rank in world.gather(own) for name, scores in of_rank.items()}
-    scores = {method.name: gathered[method.name] for method in methods}
+    scores = {method.name: gathered[method.name] for method in study.methods}
 
     results = results_table(scores)
     if world.is_main:
         write_table(results, config.out / "results.csv")
         write_table(comparisons_table(scores), config.out / "comparisons.csv")
+        for method in study.methods:
+            saved.save(method, scores[method.name])
         study.save()
         record_run(
             config.out,
             config,
             pdq_truth="masks" if any(masks) else "boxes",
-            aleatoric_source={method.name: method.aleatoric_source for method in methods},
+            map_max_boxes=Caps.of(dataset.truth)._asdict(),
+            aleatoric_source={method.name: method.aleatoric_source for method in study.methods},
         )
         if (config.out / "report").exists():
             log.warning("The report is of the earlier results; run report %s again", config.out)
     return results
-
-
-def _check_out(config: StudyConfig) -> None:
-    """A study may gain methods and conditions, but scores on other images belong elsewhere."""
-    out = config.out
-    check_folder(out)
-    require(not (out / "last.pt").exists(), f"{out}: holds a training run; choose another out")
-    if scored := Study.scored_on(out):
-        data, split = scored
-        same_data = not data.exists() or data.resolve() == config.data.resolve()  # It may move.
-        require(
-            same_data and split == config.split,
-            f"{out}: holds the scores on split {split!r} of {data}; choose another out",
-        )
-
-
-def _prepare(
-    name: str, settings: PipelineConfig, out: Path, chunks: Chunks, digests: list[str]
-) -> tuple[Method, Predictor]:
-    predictor, dataset = settings.predictor(), chunks.dataset
-    kind = type(predictor.sampler).__name__
-    name = name or _DEFAULT_NAMES.get(kind, kind.lower())
-    if calibration := predictor.calibration:
-        seen = len(set(calibration.images).intersection(digests))
-        require(
-            not seen,
-            f"{settings.calibration}: was fitted on {seen} of the images to be scored; "
-            "calibrate on one split and evaluate on another",
-        )
-    method = Method(
-        name=name,
-        store=SampleStore.named_after(_identity(predictor, dataset, digests), out, len(chunks)),
-        dataset=dataset.with_classes(predictor.classes),
-        config=predictor.config,
-        calibration=calibration,
-        samples_per_image=predictor.sampler.count,
-        aleatoric_source=predictor.sampler.aleatoric_source,
-        checkpoints=tuple(str(file.absolute()) for file in settings.checkpoints()),
-    )
-    return method, predictor
-
-
-def _identity(predictor: Predictor, dataset: Dataset, digests: list[str]) -> dict[str, object]:
-    """All that decides the samples. Labels do not, so correcting them costs no network pass."""
-    return predictor.identity | {
-        "confidence": predictor.fusion_confidence,
-        "seed": predictor.config.seed,
-        "dtype": str(predictor.dtype),
-        "images": digests,
-        "names": [dataset.name(index) for index in range(len(dataset))],
-        "corruptions": metadata.version("imagecorruptions-imaug"),
-    }

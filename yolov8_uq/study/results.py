@@ -1,5 +1,6 @@
 """The tables that an evaluation leaves: `results.csv` and `comparisons.csv`."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import combinations
 from pathlib import Path
@@ -11,8 +12,8 @@ from yolov8_uq.data.corruptions import CLEAN, Condition
 from yolov8_uq.files import write_text
 from yolov8_uq.metrics.bootstrap import Estimate, summarise
 from yolov8_uq.metrics.scores import Scores
-from yolov8_uq.structures import MEASURES
 from yolov8_uq.text import csv_text, from_csv_text
+from yolov8_uq.uncertainty.measures import MEASURES
 
 AllScores = dict[str, dict[Condition, Scores]]
 
@@ -33,17 +34,21 @@ CORRUPTED_MEAN = Condition("corrupted", 0)
 _AGAINST_BASELINES = (
     *(("box_nll", f"box_nll_{baseline}") for baseline in ("dfl", "size")),
     ("box_nll_aleatoric", "box_nll_dfl"),
-    *((f"auroc_{measure}", "auroc_confidence") for measure in ("score", *MEASURES)),
 )
 _INTERVAL = ["value", "low", "high"]
 
 
 def results_table(scores: AllScores) -> pd.DataFrame:
+    """A score that a method lacks and another has is an empty cell."""
+    metrics: dict[Condition, dict[str, Estimate]] = defaultdict(dict)
+    for conditions in scores.values():
+        for condition, estimates in conditions.items():
+            metrics[condition] |= dict.fromkeys(estimates, torch.tensor([torch.nan]))
     rows = [
         (method, *condition, metric, *summarise(estimate))
         for method, conditions in scores.items()
         for condition, estimates in conditions.items()
-        for metric, estimate in estimates.items()
+        for metric, estimate in (metrics[condition] | estimates).items()
     ]
     return pd.DataFrame(rows, columns=["method", "corruption", "severity", "metric", *_INTERVAL])
 
@@ -57,12 +62,13 @@ def comparisons_table(scores: AllScores) -> pd.DataFrame:
 
 def _differences(scores: AllScores) -> Iterator[tuple[tuple[object, ...], Estimate]]:
     pairs = [(a, b, metric, metric) for a, b in combinations(scores, 2) for metric in HEADLINE]
-    pairs += [(method, method, *metrics) for method in scores for metrics in _AGAINST_BASELINES]
+    rankings = [(f"auroc_{measure}", "auroc_confidence") for measure in ("score", *MEASURES)]
+    pairs += [(name, name, *pair) for name in scores for pair in (*_AGAINST_BASELINES, *rankings)]
     for a, b, metric, other in pairs:
         differences = {
             condition: estimates[metric] - scores[b][condition][other]
             for condition, estimates in scores[a].items()
-            if metric in estimates
+            if metric in estimates and other in scores[b].get(condition, ())
         }
         if corrupted := [d for condition, d in differences.items() if condition != CLEAN]:
             differences[CORRUPTED_MEAN] = torch.stack(corrupted).nanmean(0)

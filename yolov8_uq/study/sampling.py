@@ -4,52 +4,121 @@ import json
 import logging
 import shutil
 import timeit
-from itertools import product
+from itertools import count, product
+from pathlib import Path
+from typing import Any
 
+import torch
 from tqdm import tqdm
 
-from yolov8_uq.data.chunks import Chunks
+from yolov8_uq.data.chunks import Chunk, Chunks
 from yolov8_uq.data.corruptions import CLEAN, Condition
 from yolov8_uq.data.images import Pixels
-from yolov8_uq.data.loader import in_workers
 from yolov8_uq.files import write_text
 from yolov8_uq.hardware import World
+from yolov8_uq.metrics.coco_map import Caps
+from yolov8_uq.ops.overlaps import overlaps_between
 from yolov8_uq.predictor import Predictor
+from yolov8_uq.structures import Boxes
+from yolov8_uq.study.sources import Source
 from yolov8_uq.study.store import SampleStore
 
 log = logging.getLogger(__name__)
 
 _TIMED_IMAGES = 8
+_CHECKED_IMAGES = 2  # of each stored condition
+_MOST_EDITS = 100
+
+
+def choose_store(
+    identity: dict[str, Any], source: Source, chunks: Chunks, conditions: list[Condition], out: Path
+) -> SampleStore:
+    """The store of `identity` whose samples `source` still gives, or else an empty one.
+
+    An edit to the code changes no identity, so a few stored images are sampled again. A store that
+    fails this check is left as it is, and is found again if the edit is undone.
+    """
+
+    def store(edit: int) -> SampleStore:
+        return SampleStore.named_after(
+            identity | ({"edit": edit} if edit else {}), out, len(chunks)
+        )
+
+    used = [own for own in map(store, range(_MOST_EDITS)) if own.has(CLEAN, 0)]
+    for own in reversed(used):
+        if all(_is_current(own, source, chunks, condition) for condition in conditions):
+            return own
+    if used:
+        log.warning(
+            "The code now gives other samples than %s holds; sampling again", used[-1].folder
+        )
+    return next(own for own in map(store, count()) if own not in used)
+
+
+def _is_current(store: SampleStore, source: Source, chunks: Chunks, condition: Condition) -> bool:
+    chunk = next((number for number in range(len(chunks)) if store.has(condition, number)), None)
+    if chunk is None:
+        return True
+    stored = store.samples_of(condition, chunk), store.ranked_of(condition, chunk)
+    images = torch.from_numpy(chunks.indices[chunk])
+    boxes = stored[0].image.bincount(minlength=len(chunks.dataset))[images]
+    images = images[boxes.argsort(descending=True, stable=True)[:_CHECKED_IMAGES]]
+    fresh = source.sample_chunk(chunks.read(condition, images.tolist()), _map_boxes(chunks))
+    exact = not isinstance(source, Predictor) or source.dtype == torch.float32
+    return all(
+        _agree(old[torch.isin(old.image, images)], new, *((1e-3, 0.02) if exact else (0.1, 0.2)))
+        for old, new in zip(stored, (fresh.samples, fresh.ranked), strict=True)
+    )
+
+
+def _agree(old: Boxes, new: Boxes, tolerance: float, strays: float) -> bool:
+    """Equal up to rounding, which may also take a fraction of the rows across a threshold."""
+    if len(old) and len(new) and not new.tensors().keys() <= old.tensors().keys():
+        return False
+    found_old, found_new = (torch.zeros(len(rows), dtype=torch.bool) for rows in (old, new))
+    old_group, new_group = (rows.image << 20 | rows.labels for rows in (old, new))
+    for i, j, _ in overlaps_between(old.boxes, new.boxes, old_group, new_group, 0.9):
+        close, before = torch.ones_like(i, dtype=torch.bool), old.tensors()
+        for name, values in new.tensors().items():
+            a, b = before[name][i, ..., None].flatten(1), values[j, ..., None].flatten(1)
+            allowed = (b.abs().amax(1) + 0.1) * (tolerance / 10 if name == "boxes" else tolerance)
+            close &= a.shape == b.shape and (a - b).abs().amax(1) <= allowed
+        found_old[i[close]] = found_new[j[close]] = True
+    return all((~found).sum() <= strays * len(found) for found in (found_old, found_new))
+
+
+def _map_boxes(chunks: Chunks) -> int:
+    return Caps.of(chunks.dataset.truth).per_image
 
 
 def fill_stores(
-    predictors: dict[SampleStore, Predictor],
+    sources: dict[SampleStore, Source],
     chunks: Chunks,
     conditions: list[Condition],
     world: World,
     workers: int,
 ) -> None:
     """Do whatever is missing. Each image is corrupted once per condition, for all methods."""
+    map_boxes = _map_boxes(chunks)
 
     def missing() -> list[tuple[Condition, int]]:
         units = product(conditions, range(len(chunks)))
-        return [unit for unit in units if not all(store.has(*unit) for store in predictors)]
+        return [unit for unit in units if not all(store.has(*unit) for store in sources)]
 
-    def fill(condition: Condition, chunk: int, images: list[Pixels]) -> None:
-        for store, predictor in predictors.items():
-            if not store.has(condition, chunk):
-                samples, ranked = predictor.sample_for_map(images)
-                samples, ranked = chunks.renumber(samples, chunk), chunks.renumber(ranked, chunk)
-                store.write(condition, chunk, samples, ranked)
+    def fill(condition: Condition, number: int, chunk: Chunk) -> None:
+        for store, source in sources.items():
+            if not store.has(condition, number):
+                sampled = source.sample_chunk(chunk, map_boxes)
+                store.write(condition, number, sampled.samples, sampled.ranked)
 
     units = []
     if world.is_main:
-        images = chunks[CLEAN, 0]
-        fill(CLEAN, 0, images)
-        for store, predictor in predictors.items():
-            _record_cost(store, predictor, images[:_TIMED_IMAGES])
+        fill(CLEAN, 0, first := chunks[CLEAN, 0])
+        for store, source in sources.items():
+            if isinstance(source, Predictor):
+                _record_cost(store, source, first.images[:_TIMED_IMAGES])
         if units := missing():
-            _announce_size(list(predictors), chunks, units)
+            _announce_size(list(sources), chunks, units)
     units = world.gather(units)[0][world.rank :: world.size]
 
     total = sum(len(chunks.indices[chunk]) for _, chunk in units)
@@ -60,9 +129,9 @@ def fill_stores(
         disable=not (world.is_main and units),
         mininterval=2,
     ) as bar:
-        for unit, images in zip(units, in_workers(chunks, units, workers), strict=True):
-            fill(*unit, images)
-            bar.update(len(images))
+        for unit, chunk in zip(units, chunks.load(units, workers), strict=True):
+            fill(*unit, chunk)
+            bar.update(len(chunk.indices))
     world.barrier()
 
 

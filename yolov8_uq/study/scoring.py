@@ -1,10 +1,15 @@
 """The consumer: from the store to every score of a method, with its bootstrap."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 from yolov8_uq.data.corruptions import CLEAN, Condition
+from yolov8_uq.files import atomic_write
 from yolov8_uq.metrics.average_precision import resampled_map
 from yolov8_uq.metrics.bootstrap import Bootstrap
 from yolov8_uq.metrics.coco_map import Backend, coco_map
@@ -12,6 +17,8 @@ from yolov8_uq.metrics.pdq import pdq
 from yolov8_uq.metrics.regions import Region
 from yolov8_uq.metrics.scores import SCORES, Scores
 from yolov8_uq.metrics.shift import Cohort, robustness, shift_detection
+from yolov8_uq.seeding import derive_seed
+from yolov8_uq.structures import MissingFieldError
 from yolov8_uq.study.study import Method
 from yolov8_uq.uncertainty.fusion import cluster_faults
 
@@ -21,20 +28,20 @@ BENCHMARK_MEAN = Condition("benchmark", 0)
 
 def score_method(
     method: Method,
-    conditions: Sequence[Condition],
     regions: Sequence[Region],
     bootstrap: Bootstrap,
     backend: Backend,
 ) -> dict[Condition, Scores]:
-    """`conditions` starts with clean images, and lists each corruption's severities in order."""
-    dataset, clean = method.dataset, method.judge(CLEAN)
+    """The conditions start with clean images, and list each corruption's severities in order."""
+    dataset, conditions, clean = method.dataset, method.conditions, method.judge(CLEAN)
     cohorts = {condition.corruption: Cohort(clean) for condition in conditions}
     results: dict[Condition, Scores] = {}
     for condition in conditions:
         judgement = clean if condition == CLEAN else method.judge(condition)
         results[condition] = scores = _accuracy(method, condition, bootstrap, backend)
         for score in SCORES:
-            scores |= score(judgement, bootstrap)
+            with suppress(MissingFieldError):  # Its cells stay empty.
+                scores |= score(judgement, bootstrap)
         scores |= pdq(judgement.found, dataset.truth, regions, dataset.sizes, bootstrap)
         scores |= _faults(method, condition, bootstrap)
         scores |= cohorts[condition.corruption].follow(judgement, bootstrap)
@@ -46,6 +53,42 @@ def score_method(
     return results
 
 
+class SavedScores:
+    """Each method's resampled scores, so that it can be compared with methods that come later."""
+
+    def __init__(self, study: Path, protocol: object) -> None:
+        """`protocol` is whatever else decides the scores, such as the labels."""
+        self.folder, self.protocol = study / "scores", protocol
+
+    def save(self, method: Method, scores: dict[Condition, Scores]) -> None:
+        arrays: dict[str, Any] = {
+            f"{condition.corruption} {condition.severity} {name}": estimate.numpy()
+            for condition, estimates in scores.items()
+            for name, estimate in estimates.items()
+        }
+        with atomic_write(self._file(method)) as file:
+            np.savez(file, key=self._key(method), names=list(arrays), values=list(arrays.values()))
+
+    def load(self, method: Method) -> dict[Condition, Scores] | None:
+        if not self._file(method).is_file():
+            return None
+        with np.load(self._file(method)) as saved:
+            if saved["key"] != self._key(method):
+                return None
+            scores: dict[Condition, Scores] = {}
+            for entry, estimate in zip(saved["names"].tolist(), saved["values"], strict=True):
+                corruption, severity, name = entry.split(" ", 2)
+                condition = Condition(corruption, int(severity))
+                scores.setdefault(condition, {})[name] = torch.from_numpy(estimate)
+        return scores
+
+    def _key(self, method: Method) -> str:
+        return repr((self.protocol, method.store.folder.name, method.conditions))
+
+    def _file(self, method: Method) -> Path:
+        return self.folder / f"{derive_seed(method.name):016x}.npz"
+
+
 def _accuracy(
     method: Method, condition: Condition, bootstrap: Bootstrap, backend: Backend
 ) -> Scores:
@@ -54,6 +97,11 @@ def _accuracy(
     truth, classes = method.dataset.truth, len(method.dataset.classes)
     resampled = resampled_map(ranked, truth, classes, bootstrap)
     scores = {}
+    # COCO breaks ties between scores by the images' ids.
+    ids = method.dataset.ids.tolist()
+    by_id = sorted(range(len(ids)), key=lambda index: (len(ids[index]), ids[index]))
+    rank = torch.tensor(by_id).argsort()
+    ranked, truth = ranked.renumbered(rank), truth.renumbered(rank)
     for name, value in coco_map(ranked, truth, bootstrap.images, classes, backend).items():
         scores[name] = resampled.get(name, torch.full_like(resampled["map"], torch.nan))
         scores[name][0] = value

@@ -3,7 +3,8 @@
     store/KEY/samples/corruption=fog/severity=3/00012.parquet    each sample's boxes after NMS
     store/KEY/ranked/corruption=fog/severity=3/00012.parquet     the fused boxes that mAP needs
 
-KEY is a digest of all that decides the samples, so that a file which exists is finished and valid.
+KEY is a digest of the weights, images and settings that decide the samples. A file that exists is
+finished. Whether today's code would still write the same is for `sampling` to check.
 """
 
 import hashlib
@@ -22,9 +23,10 @@ from torch import Tensor
 from yolov8_uq.data.corruptions import Condition
 from yolov8_uq.errors import InputError, require
 from yolov8_uq.files import atomic_write
-from yolov8_uq.structures import Boxes, Samples
+from yolov8_uq.structures import FIELDS, Boxes, Samples
 
-VERSION = 1
+VERSION = 2
+"""In version 1 every optional column was there. Its files are read in the same way."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class SampleStore:
 
     @classmethod
     def named_after(cls, identity: dict[str, Any], study: Path, chunks: int) -> Self:
-        key = hashlib.sha256(json.dumps([VERSION, identity], sort_keys=True).encode()).hexdigest()
+        key = hashlib.sha256(json.dumps([1, identity], sort_keys=True).encode()).hexdigest()
         return cls(study / "store" / key[:16], chunks)
 
     def has(self, condition: Condition, chunk: int) -> bool:
@@ -46,27 +48,39 @@ class SampleStore:
     def write(self, condition: Condition, chunk: int, samples: Samples, ranked: Boxes) -> None:
         columns = samples.tensors()
         # Class vectors are most of the store, and half precision holds a logit to 0.05%.
-        columns["class_logits"] = columns.pop("class_probs").logit().half()
+        if "class_probs" in columns:
+            columns["class_logits"] = columns.pop("class_probs").logit().half()
         _write(self._file("ranked", condition, chunk), ranked.tensors(), 1)
         _write(self._file("samples", condition, chunk), columns, samples.count)
 
     def samples(self, condition: Condition) -> Iterator[Samples]:
         """The samples of one chunk after another."""
-        for chunk in range(self.chunks):
-            columns, count = _read(self._file("samples", condition, chunk))
+        return (self.samples_of(condition, chunk) for chunk in range(self.chunks))
+
+    def samples_of(self, condition: Condition, chunk: int) -> Samples:
+        columns, count = _read(self._file("samples", condition, chunk))
+        if "class_logits" in columns:
             # By way of float64, so that equal logits give equal probabilities wherever they lie.
-            probs = columns.pop("class_logits").double().sigmoid().float()
+            probs = columns["class_logits"].double().sigmoid().float()
             scores = columns["scores"][:, None]
             columns["class_probs"] = probs.minimum(scores.nextafter(torch.zeros(()))).scatter_(
                 1, columns["labels"][:, None], scores
             )
-            for name in ("aleatoric_cov", "epistemic_cov"):
-                columns[name] = columns[name].unflatten(1, (4, 4))
-            yield Samples(**columns, count=count)
+        optional = {
+            name: columns[name].view(-1, 4, 4) if field.edge_axes == 2 else columns[name]
+            for name, field in FIELDS.items()
+            if name in columns
+        }
+        required = {
+            name: columns[name] for name in ("image", "boxes", "labels", "scores", "sample")
+        }
+        return Samples(optional, **required, count=count)
 
     def ranked(self, condition: Condition) -> Boxes:
-        files = (self._file("ranked", condition, chunk) for chunk in range(self.chunks))
-        return Boxes.merge([Boxes(**_read(file)[0]) for file in files])
+        return Boxes.merge([self.ranked_of(condition, chunk) for chunk in range(self.chunks)])
+
+    def ranked_of(self, condition: Condition, chunk: int) -> Boxes:
+        return Boxes(**_read(self._file("ranked", condition, chunk))[0])
 
     def _file(self, kind: str, condition: Condition, chunk: int) -> Path:
         partition = f"corruption={condition.corruption}/severity={condition.severity}"

@@ -1,6 +1,8 @@
 """A study's folder, from which everything after sampling works without weights or a network."""
 
+import hashlib
 import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -9,16 +11,18 @@ from yolov8_uq.calibration import Calibration
 from yolov8_uq.data.corruptions import Condition
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.formats import load_dataset
-from yolov8_uq.errors import require
+from yolov8_uq.errors import InputError, require
 from yolov8_uq.files import write_text
 from yolov8_uq.metrics.judgement import Judgement
 from yolov8_uq.predictor import InferenceConfig
 from yolov8_uq.settings import plain
 from yolov8_uq.structures import Detections
 from yolov8_uq.study.store import SampleStore
-from yolov8_uq.uncertainty.fusion import FusionConfig
+from yolov8_uq.uncertainty.rules import FusionConfig
 
-VERSION = 1
+log = logging.getLogger(__name__)
+
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Method:
     samples_per_image: int
     aleatoric_source: str
     checkpoints: tuple[str, ...]
+    conditions: list[Condition]
 
     @property
     def fusion_confidence(self) -> float:
@@ -50,8 +55,14 @@ class Study:
     data: Path
     split: str
     dataset: Dataset
-    conditions: list[Condition]
     methods: list[Method]
+    images: str | None = None
+    """From `images_digest`. Version 1 has none."""
+
+    @property
+    def conditions(self) -> list[Condition]:
+        """Those that any method was scored under."""
+        return list(dict.fromkeys(c for method in self.methods for c in method.conditions))
 
     def save(self) -> None:
         index = {
@@ -59,7 +70,8 @@ class Study:
             "data": str(self.data.absolute()),
             "split": self.split,
             "fingerprint": self.dataset.fingerprint(),
-            "conditions": self.conditions,
+            "images": self.images,
+            "white_level": self.dataset.white_level,
             "methods": [self._describe(number, m) for number, m in enumerate(self.methods)],
         }
         write_text(self.folder / "study.json", json.dumps(index, indent=1))
@@ -78,45 +90,82 @@ class Study:
             "samples_per_image": method.samples_per_image,
             "aleatoric_source": method.aleatoric_source,
             "checkpoints": method.checkpoints,
+            "conditions": method.conditions,
         }
-
-    @staticmethod
-    def scored_on(folder: Path) -> tuple[Path, str] | None:
-        """The data and the split of the study in `folder`, if it holds one."""
-        if not (file := folder / "study.json").is_file():
-            return None
-        index = json.loads(file.read_bytes())
-        return Path(index["data"]), index["split"]
 
     @classmethod
     def open(cls, folder: Path, data: Path | None = None) -> Self:
         """`data` is where the data set lies now, if it has moved."""
-        file = folder / "study.json"
-        require(
-            file.is_file(), f"{folder}: holds no finished evaluation; give evaluate's out folder"
-        )
-        index = json.loads(file.read_bytes())
-        require(index["version"] <= VERSION, f"{file}: this format needs a newer yolov8_uq")
+        index = _read_index(folder)
+        require(index, f"{folder}: holds no finished evaluation; give evaluate's out folder")
         data = data or Path(index["data"])
-        dataset = load_dataset(data, index["split"])
+        dataset = load_dataset(data, index["split"], index["white_level"])
         require(
-            dataset.fingerprint() == index["fingerprint"],
+            dataset.fingerprint() == index["fingerprint"]
+            and index["images"] in (None, images_digest(dataset.image_digests())),
             f"{data}: has changed since {folder} was scored; run evaluate again",
         )
-        methods = [
-            Method(
-                name=m["name"],
-                store=SampleStore(folder / m["store"], m["chunks"]),
-                dataset=dataset.with_classes(m["classes"]),
-                config=InferenceConfig(
-                    **m["config"] | {"fusion": FusionConfig(**m["config"]["fusion"])}
-                ),
-                calibration=m["calibration"] and Calibration.load(folder / m["calibration"]),
-                samples_per_image=m["samples_per_image"],
-                aleatoric_source=m["aleatoric_source"],
-                checkpoints=tuple(m["checkpoints"]),
+        methods = [_method(entry, folder, dataset) for entry in index["methods"]]
+        return cls(folder, data, index["split"], dataset, methods, index["images"])
+
+    def earlier_methods(self) -> list[Method]:
+        """The methods that the folder already holds, if their samples are of these images."""
+        if not (index := _read_index(self.folder)):
+            return []
+        if index["images"]:
+            same = (index["images"], index["white_level"]) == (
+                self.images,
+                self.dataset.white_level,
             )
-            for m in index["methods"]
-        ]
-        conditions = [Condition(*condition) for condition in index["conditions"]]
-        return cls(folder, data, index["split"], dataset, conditions, methods)
+        else:
+            same = index["fingerprint"] == self.dataset.fingerprint()
+        if not same:
+            names = ", ".join(entry["name"] for entry in index["methods"])
+            log.warning("The images have changed, so the earlier results no longer hold: %s", names)
+        return [_method(entry, self.folder, self.dataset) for entry in index["methods"] if same]
+
+
+def check_same_data(folder: Path, data: Path, split: str) -> None:
+    """A study may gain methods and conditions, but scores on other images belong elsewhere."""
+    if index := _read_index(folder):
+        scored = Path(index["data"])
+        same_data = not scored.exists() or scored.resolve() == data.resolve()  # It may move.
+        require(
+            same_data and index["split"] == split,
+            f"{folder}: holds the scores on split {index['split']!r} of {scored}; "
+            "choose another out",
+        )
+
+
+def images_digest(file_digests: list[str]) -> str:
+    return hashlib.sha256(" ".join(file_digests).encode()).hexdigest()[:16]
+
+
+def _read_index(folder: Path) -> dict[str, Any]:
+    if not (file := folder / "study.json").is_file():
+        return {}
+    try:
+        index: dict[str, Any] = json.loads(file.read_bytes())
+        version, methods = index["version"], index["methods"]
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{file}: damaged, or not written by yolov8_uq") from None
+    require(version <= VERSION, f"{file}: this format needs a newer yolov8_uq")
+    if version == 1:  # All methods had the same conditions.
+        methods = [method | {"conditions": index["conditions"]} for method in methods]
+        index |= {"methods": methods, "images": None, "white_level": None}
+    return index
+
+
+def _method(entry: dict[str, Any], folder: Path, dataset: Dataset) -> Method:
+    config = entry["config"] | {"fusion": FusionConfig(**entry["config"]["fusion"])}
+    return Method(
+        name=entry["name"],
+        store=SampleStore(folder / entry["store"], entry["chunks"]),
+        dataset=dataset.with_classes(entry["classes"]),
+        config=InferenceConfig(**config),
+        calibration=entry["calibration"] and Calibration.load(folder / entry["calibration"]),
+        samples_per_image=entry["samples_per_image"],
+        aleatoric_source=entry["aleatoric_source"],
+        checkpoints=tuple(entry["checkpoints"]),
+        conditions=[Condition(*condition) for condition in entry["conditions"]],
+    )

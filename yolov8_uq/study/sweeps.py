@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from yolov8_uq.data.corruptions import CLEAN, Condition
-from yolov8_uq.metrics.judgement import Judgement
-from yolov8_uq.structures import MEASURES, Detections, Samples
+from yolov8_uq.metrics.judgement import Counts, Judgement
+from yolov8_uq.structures import Detections, Samples
 from yolov8_uq.study.study import Method
-from yolov8_uq.uncertainty.fusion import THESIS_FUSION, FusionConfig, fuse, with_consensus
-from yolov8_uq.uncertainty.rules import RULES
+from yolov8_uq.uncertainty.fusion import Averaged, average
+from yolov8_uq.uncertainty.measures import MEASURES
+from yolov8_uq.uncertainty.rules import RULES, THESIS_FUSION, FusionConfig
 
 THRESHOLDS = {"iou": (0.1, 0.3, 0.5, 0.7), "consensus": (0.0, 0.25, 0.5, 0.75)}
 SAMPLE_COUNTS = (2, 3, 5, 7, 10, 15, 20)
@@ -36,38 +37,38 @@ class Variant:
 
 
 def sweep(method: Method, condition: Condition, variants: Sequence[Variant]) -> pd.DataFrame:
-    """The four measures, the count, precision and recall of each variant, in one reading."""
-    sums = torch.zeros(len(variants), 3 + len(MEASURES), dtype=torch.float64)
+    """The measures, the count, precision and recall of each variant, in one reading."""
+    sums = torch.zeros(len(variants), len(Counts._fields) + len(MEASURES), dtype=torch.float64)
     for samples in method.store.samples(condition):
         sums += torch.stack(list(_sums(samples, method, variants)))
-    count, judged, correct, *totals = sums.T
-    scores = {
-        "detections_per_image": count / len(method.dataset),
-        "precision": correct / judged,
-        "recall": correct / (~method.dataset.truth.crowd).sum(),
-        **{name: total / count for name, total in zip(MEASURES, totals, strict=True)},
-    }
+    detections, judged, correct, _, *totals = sums.T
+    counts = Counts(detections, judged, correct, (~method.dataset.truth.crowd).sum())
+    scores = counts.rates(len(method.dataset))
+    scores |= {name: total / detections for name, total in zip(MEASURES, totals, strict=True)}
     keys = [(method.name, *condition, v.knob, v.setting, len(v.subset)) for v in variants]
     table = pd.DataFrame(keys, columns=_KEYS).assign(**{n: s.numpy() for n, s in scores.items()})
     return table.groupby(_KEYS, as_index=False, sort=False).mean()
 
 
 def _sums(samples: Samples, method: Method, variants: Sequence[Variant]) -> Iterator[Tensor]:
-    """For each variant, in one chunk: its detections, the judged, the correct, and the measures."""
-    truth = method.dataset.truth
+    """For each variant, in one chunk: its `Counts`, and the sum of each measure."""
+    truth, config = method.dataset.truth, method.config
     dataset = replace(method.dataset, truth=truth[torch.isin(truth.image, samples.image.unique())])
 
-    @cache  # Variants that differ only in their consensus share the clusters.
-    def clusters(fusion: FusionConfig, confidence: float, subset: tuple[int, ...]) -> Detections:
-        return fuse(_subset(samples, subset), fusion, confidence, max_boxes=len(samples))
+    @lru_cache(maxsize=64)  # Variants that differ only in their consensus share the clusters.
+    def averaged(
+        fusion: FusionConfig, confidence: float, subset: tuple[int, ...]
+    ) -> Averaged[Detections]:
+        return average(_subset(samples, subset), fusion, confidence)
 
     for variant in variants:
-        found = clusters(replace(variant.fusion, consensus=0), variant.confidence, variant.subset)
-        found = with_consensus(found, variant.fusion.consensus, method.config.max_boxes)
+        clusters = averaged(
+            replace(variant.fusion, consensus=0), variant.confidence, variant.subset
+        )
+        found = clusters.select(variant.fusion.consensus, config.nms_iou, config.max_boxes)
         judgement = Judgement.of(found, dataset)
-        matches, measures = judgement.matches, (getattr(judgement.raw, m) for m in MEASURES)
-        columns = torch.ones(len(matches)), ~matches.ignored, matches.correct, *measures
-        yield torch.stack([column.double().sum() for column in columns])
+        measures = (judgement.raw.optional[name].double().sum() for name in MEASURES)
+        yield torch.stack([*judgement.counts(lambda _, values: values.double().sum()), *measures])
 
 
 def fusion_variants(method: Method) -> Iterator[Variant]:

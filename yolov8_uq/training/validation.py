@@ -5,7 +5,7 @@ from yolov8_uq.data.corruptions import CLEAN
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.loader import Workers
 from yolov8_uq.hardware import Precision, World
-from yolov8_uq.metrics.coco_map import coco_map
+from yolov8_uq.metrics.coco_map import Caps, coco_map
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.predictor import Predictor
 from yolov8_uq.structures import Boxes
@@ -28,13 +28,10 @@ def validate(
 ) -> dict[str, float]:
     """The mAP that `evaluate` would give one pass of `model` on clean images."""
     world.broadcast(model.buffers())  # Each rank has averaged its own BatchNorm statistics.
-    predictor, chunks = Predictor(model, device=world.device, precision=precision), Chunks(dataset)
+    predictor = Predictor(model, device=world.device, precision=precision)
     predictor.batch_size = min(predictor.batch_size, max_batch_size or predictor.batch_size)
-    mine = range(world.rank, len(chunks), world.size)
-    parts = []
-    loaded = loaded or validation_images(dataset, world, workers=0)
-    for chunk, images in zip(mine, loaded, strict=True):
-        parts.append(chunks.renumber(predictor.sample_for_map(images)[1], chunk))
+    loaded, cap = loaded or validation_images(dataset, world, workers=0), Caps.of(dataset.truth)
+    parts = [predictor.sample_chunk(chunk, cap.per_image).ranked for chunk in loaded]
     found = Boxes.cat([part for of_rank in world.gather(parts) for part in of_rank])
     scores = coco_map(found, dataset.truth, len(dataset), len(dataset.classes))
     return {name: scores[name] for name in ("map", "map50")}

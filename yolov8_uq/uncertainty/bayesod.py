@@ -4,11 +4,10 @@ Each anchor counts as an independent measurement of its object, under a flat pri
 multiply, and their class probabilities add up as the counts of a Beta distribution do.
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
+from yolov8_uq.errors import require
 from yolov8_uq.structures import Samples
 from yolov8_uq.uncertainty.suppression import Votes
 
@@ -20,6 +19,8 @@ _LEAST_VARIANCE_PX = 1e-6
 
 def merge_anchors(kept: Samples, votes: Votes) -> Samples:
     """Replace each box, its aleatoric covariance and its scores by the posterior of its votes."""
+    needed = {"aleatoric_cov", "class_probs"}
+    require(needed <= kept.optional.keys(), "bayesod needs a detector that predicts box variances")
     anchors, boxes = votes.anchors[votes.anchor], len(kept)
     counts = (votes.score >= _LEAST_SCORE_SHARE * kept.scores[votes.box]).float()
     class_probs = votes.total(counts[:, None] * anchors.class_probs, boxes)
@@ -29,8 +30,7 @@ def merge_anchors(kept: Samples, votes: Votes) -> Samples:
     offset = (anchors.boxes - kept.boxes[votes.box]).double()
     covariance = torch.linalg.inv(votes.total(precision, boxes))
     shift = covariance @ votes.total(precision @ offset[..., None], boxes)
-    return replace(
-        kept,
+    return kept.with_fields(
         boxes=kept.boxes + shift[..., 0].float(),
         aleatoric_cov=covariance.float(),
         class_probs=class_probs,

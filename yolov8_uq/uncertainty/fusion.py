@@ -1,105 +1,89 @@
-"""Samples to detections: cluster, ask for consensus, and average."""
+"""Samples to detections: cluster, average, ask for consensus, and suppress duplicates."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Generic, TypeVar
 
-import torch
 from torch import Tensor
 
-from yolov8_uq.errors import require
-from yolov8_uq.ops.boxes import Coordinates, iou, variances
-from yolov8_uq.ops.groups import top_within
+from yolov8_uq.ops.boxes import iou
+from yolov8_uq.ops.groups import position_within, sort_within
+from yolov8_uq.ops.nms import nms
 from yolov8_uq.structures import Boxes, Detections, Samples
-from yolov8_uq.uncertainty.measures import Clusters, Entropy
-from yolov8_uq.uncertainty.rules import RULES
+from yolov8_uq.uncertainty.measures import MEASURES, Clusters
+from yolov8_uq.uncertainty.rules import FusionConfig
+
+NMS_IOU = 0.7
+BoxesT = TypeVar("BoxesT", bound=Boxes)
 
 
 @dataclass(frozen=True)
-class FusionConfig:
-    rule: str = "matching"
-    """Which boxes are one object: matching, bayesod, or the thesis's union_find."""
-    iou: float = 0.5
-    """The least overlap of two boxes of one object."""
-    consensus: float = 0.5
-    """The least share of samples that must have seen an object."""
-    absent: Literal["zero", "ignored"] = "zero"
-    """Whether a sample that missed the object counts as score 0, or is left out of the mean."""
-    entropy: Entropy = "bernoulli"
-    """Class uncertainty from the sigmoids that were trained, or from the thesis's softmax."""
-    aleatoric_coordinates: Coordinates = "edges"
-    """Which four variances aleatoric_box is the mean of."""
+class Averaged(Generic[BoxesT]):
+    """One box for each cluster, from which `select` takes the detections."""
 
-    def __post_init__(self) -> None:
-        require(self.rule in RULES, f"fusion.rule must be one of {list(RULES)}: {self.rule!r}")
-        require(0 < self.iou <= 1, "fusion.iou must be above 0 and at most 1")
-        require(0 <= self.consensus <= 1, "fusion.consensus must lie from 0 to 1")
+    found: BoxesT
+    clusters: Clusters
+    min_score: float = 0
 
-    def sample_threshold(self, confidence: float) -> float:
-        """The score above which a sample has seen an object.
-
-        Where a miss counts as 0, samples report down to half the confidence threshold.
-        Otherwise scores of 0.26 and 0.24 would average to 0.13.
-        """
-        return confidence / 2 if self.absent == "zero" else confidence
-
-
-THESIS_FUSION = FusionConfig(
-    "union_find", absent="ignored", entropy="softmax", aleatoric_coordinates="xywh"
-)
+    def select(self, consensus: float, nms_iou: float, max_boxes: int | None) -> BoxesT:
+        """The boxes that enough samples saw and that NMS leaves, by image and falling score."""
+        found, samples = self.found, self.clusters.samples
+        agreed = (self.clusters.support >= consensus) & (found.scores > self.min_score)
+        rows = agreed.nonzero()[:, 0]
+        rows = rows[sort_within(found.image[rows], found.scores[rows])]
+        if samples.count > 1:
+            # Averaging can move two boxes of one label onto each other. Boxes that it did not move
+            # stay as the single model has them.
+            group = (found.image * samples.class_count + found.labels)[rows]
+            rows = rows[nms(found.boxes[rows], group, nms_iou, self.clusters.unanimous[rows]).keep]
+        return found[rows[position_within(found.image[rows]) < max_boxes] if max_boxes else rows]
 
 
 def fuse(
-    samples: Samples, config: FusionConfig, confidence: float, max_boxes: int = 300
+    samples: Samples,
+    config: FusionConfig,
+    confidence: float,
+    max_boxes: int | None = None,
+    nms_iou: float = NMS_IOU,
 ) -> Detections:
     """One detection, with its uncertainty, for each object that enough samples agree on."""
+    return average(samples, config, confidence).select(config.consensus, nms_iou, max_boxes)
+
+
+def average(samples: Samples, config: FusionConfig, confidence: float) -> Averaged[Detections]:
+    """The part of `fuse` that does not depend on the consensus."""
     samples = samples[samples.scores > config.sample_threshold(confidence)]
-    clusters, support = _cluster(samples, samples.image, config)
-    class_probs = clusters.mean(samples.class_probs)
-    if config.absent == "zero":
-        class_probs = class_probs * support[:, None]
-    scores, labels = class_probs.max(1)
-    aleatoric_cov = clusters.mean(samples.aleatoric_cov)
-    epistemic_cov = clusters.covariance(samples.boxes) + clusters.mean(samples.epistemic_cov)
-    expected, between = clusters.class_uncertainty(samples.class_probs, config.entropy)
-    within = clusters.mean(samples.epistemic_share) * expected
+    clusters = Clusters(samples, samples.image, config)
+    fields = {name: clusters.average(name) for name in samples.optional}
+    class_probs = clusters.class_probs * clusters.weight[:, None]
+    if "class_probs" in fields:
+        fields["class_probs"] = class_probs
+    scores, labels = (samples.scores, samples.labels) if samples.count == 1 else class_probs.max(1)
+    fields["epistemic_cov"] = clusters.epistemic_cov
+    fields["class_disagreement"] = clusters.entropies.between_boxes
+    fields.pop("epistemic_share", None)
     found = Detections(
+        fields | {name: measure.of(clusters) for name, measure in MEASURES.items()},
         image=samples.image[clusters.leaders],
-        boxes=clusters.mean(samples.boxes),
+        boxes=clusters.boxes,
         labels=labels,
         scores=scores,
-        class_probs=class_probs,
-        support=support,
-        aleatoric_cov=aleatoric_cov,
-        epistemic_cov=epistemic_cov,
-        dfl_variance=clusters.mean(samples.dfl_variance),
-        anchor_spread=clusters.mean(samples.anchor_spread),
-        anchor_score=clusters.mean(samples.anchor_score),
-        aleatoric_box=variances(aleatoric_cov, config.aleatoric_coordinates).mean(1),
-        epistemic_box=variances(epistemic_cov).mean(1),
-        aleatoric_class=expected - within,
-        epistemic_class=between + within,
+        support=clusters.support,
     )
-    found = found[scores > confidence] if config.absent == "zero" else found
-    return with_consensus(found, config.consensus, max_boxes)
+    return Averaged(found, clusters, confidence if config.absent == "zero" else 0)
 
 
-def with_consensus(found: Detections, consensus: float, max_boxes: int) -> Detections:
-    """The best of the detections that enough samples saw, by image and falling score."""
-    return found[_best(found, found.support >= consensus, max_boxes)]
-
-
-def fuse_by_label(samples: Samples, config: FusionConfig, max_boxes: int = 300) -> Boxes:
+def fuse_by_label(
+    samples: Samples, config: FusionConfig, max_boxes: int | None = None, nms_iou: float = NMS_IOU
+) -> Boxes:
     """Fuse samples in which a box may stand for several labels, as mAP wants them."""
-    group = samples.image * samples.class_probs.shape[1] + samples.labels
-    clusters, support = _cluster(samples, group, config)
-    scores = clusters.mean(samples.scores)
+    clusters = Clusters(samples, samples.image * samples.class_count + samples.labels, config)
     found = Boxes(
         image=samples.image[clusters.leaders],
-        boxes=clusters.mean(samples.boxes),
+        boxes=clusters.boxes,
         labels=samples.labels[clusters.leaders],
-        scores=scores * support if config.absent == "zero" else scores,
+        scores=clusters.mean(samples.scores) * clusters.weight,
     )
-    return found[_best(found, support >= config.consensus, max_boxes)]
+    return Averaged(found, clusters, -1).select(config.consensus, nms_iou, max_boxes)
 
 
 def cluster_faults(samples: Samples, config: FusionConfig, confidence: float) -> tuple[Tensor, ...]:
@@ -108,27 +92,9 @@ def cluster_faults(samples: Samples, config: FusionConfig, confidence: float) ->
     These are holding several boxes of one sample, and reaching a box only by way of others.
     """
     samples = samples[samples.scores > config.sample_threshold(confidence)]
-    clusters, support = _cluster(samples, samples.image, config)
+    clusters = Clusters(samples, samples.image, config)
     far = iou(samples.boxes, samples.boxes[clusters.leaders][clusters.ids]) < config.iou
-    repeated = clusters.sizes > (support * samples.count).round()
-    chained = clusters.ids[far].bincount(minlength=len(support)) > 0
+    repeated = clusters.sizes > (clusters.support * samples.count).round()
+    chained = clusters.ids[far].bincount(minlength=len(clusters.sizes)) > 0
     columns = samples.image[clusters.leaders], repeated, chained
-    return tuple(column[support >= config.consensus] for column in columns)
-
-
-def _cluster(samples: Samples, group: Tensor, config: FusionConfig) -> tuple[Clusters, Tensor]:
-    """The clusters, and for each the share of samples that have a box in it."""
-    if samples.count == 1:
-        ids = torch.arange(len(samples), device=group.device)
-    else:
-        ids = RULES[config.rule].cluster(samples, group, config.iou)
-    clusters = Clusters(ids, samples.scores)
-    seen = torch.zeros(len(clusters.sizes), samples.count, dtype=torch.bool, device=ids.device)
-    seen[ids, samples.sample] = True
-    # Rounded once from float64, so that 3 of 10 meets a consensus of 0.3 on every device.
-    return clusters, (seen.sum(1).double() / samples.count).float()
-
-
-def _best(found: Boxes, keep: Tensor, max_boxes: int) -> Tensor:
-    rows = keep.nonzero()[:, 0]
-    return rows[top_within(found.image[rows], found.scores[rows], max_boxes)]
+    return tuple(column[clusters.support >= config.consensus] for column in columns)

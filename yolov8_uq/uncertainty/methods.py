@@ -9,7 +9,8 @@ from yolov8_uq.model.dropout import DropoutSettings
 from yolov8_uq.model.runs import checkpoints_in
 from yolov8_uq.settings import several
 from yolov8_uq.uncertainty.samplers import Ensemble, MCDropout, Sampler, SinglePass, WeightDraws
-from yolov8_uq.uncertainty.samplers.mc_dropout import DEFAULT_SAMPLES
+from yolov8_uq.uncertainty.samplers.ensemble import check_alike
+from yolov8_uq.uncertainty.samplers.mc_dropout import DEFAULT_SAMPLES, DropoutMode
 from yolov8_uq.uncertainty.samplers.tta import TTA, TTAConfig
 
 
@@ -20,6 +21,10 @@ class MethodConfig:
     dropout: DropoutSettings = DropoutSettings()
     samples: int | None = None
     """Passes of each model with dropout, 20 by default, or with drawn weights, by default all."""
+    dropout_mode: DropoutMode = "auto"
+    """With full, each dropout sample detects on its own. With spread, one plain pass detects and
+    the samples give only the uncertainty. auto is full if the model was trained with this dropout.
+    """
     tta: TTAConfig = TTAConfig()
     aleatoric_fallback: bool = True
     """Let the DFL variance stand in for a missing aleatoric head, instead of refusing the model."""
@@ -36,10 +41,7 @@ def build_sampler(method: MethodConfig) -> Sampler:
     for file in method.checkpoints():
         member = _member(file, method)
         require(member.identity not in members, f"{file}: these weights are given twice")
-        first = next(iter(members.values()), member)
-        require(
-            member.spec.classes == first.spec.classes, f"{file}: has other classes than the first"
-        )
+        check_alike(member, next(iter(members.values()), member), str(file))
         members[member.identity] = member
     sampler = member if len(members) == 1 else Ensemble(members.values())
     if method.tta != TTAConfig():
@@ -61,9 +63,9 @@ def _member(file: Path, method: MethodConfig) -> Sampler:
     # A distilled model predicts the spread itself, so its own dropout would count it twice.
     if dropout := method.dropout.over(None if model.epistemic else model.spec.dropout):
         samples = DEFAULT_SAMPLES if method.samples is None else method.samples
-        return MCDropout(model, dropout.site, dropout.p, samples, dropout.kind)
+        return MCDropout(model, dropout.site, dropout.p, samples, dropout.kind, method.dropout_mode)
     require(
-        method.samples in (None, 1),
+        method.samples in (None, 1) and method.dropout_mode == "auto",
         f"{file}: has no dropout to draw samples from; add --dropout.site head --dropout.p 0.3",
     )
     return SinglePass(model)

@@ -5,11 +5,14 @@ To add one, write a function like these and list it in `RULES`. It never joins b
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from yolov8_uq.errors import require
+from yolov8_uq.ops.boxes import Coordinates
 from yolov8_uq.ops.clustering import cluster_boxes
 from yolov8_uq.ops.groups import top_within
 from yolov8_uq.ops.overlaps import join_pairs, overlaps_within
@@ -78,3 +81,37 @@ RULES = {
     "union_find": Rule(union_find),
     "bayesod": Rule(matching, merge_anchors),
 }
+
+
+@dataclass(frozen=True)
+class FusionConfig:
+    rule: str = "matching"
+    """Which boxes are one object: matching, bayesod, or the thesis's union_find."""
+    iou: float = 0.5
+    """The least overlap of two boxes of one object."""
+    consensus: float = 0.5
+    """The least fraction of samples that must have seen an object."""
+    absent: Literal["zero", "ignored"] = "zero"
+    """Whether a sample that missed the object counts as score 0, or is left out of the mean."""
+    entropy: Literal["bernoulli", "softmax"] = "bernoulli"
+    """Class uncertainty from the sigmoids that were trained, or from the thesis's softmax."""
+    aleatoric_coordinates: Coordinates = "edges"
+    """Which four variances aleatoric_box is the mean of."""
+
+    def __post_init__(self) -> None:
+        require(self.rule in RULES, f"fusion.rule must be one of {list(RULES)}: {self.rule!r}")
+        require(0 < self.iou <= 1, "fusion.iou must be above 0 and at most 1")
+        require(0 <= self.consensus <= 1, "fusion.consensus must lie from 0 to 1")
+
+    def sample_threshold(self, confidence: float) -> float:
+        """The score above which a sample has seen an object.
+
+        Where a miss counts as 0, samples report down to half the confidence threshold.
+        Otherwise scores of 0.26 and 0.24 would average to 0.13.
+        """
+        return confidence / 2 if self.absent == "zero" else confidence
+
+
+THESIS_FUSION = FusionConfig(
+    "union_find", absent="ignored", entropy="softmax", aleatoric_coordinates="xywh"
+)

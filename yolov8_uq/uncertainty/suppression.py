@@ -1,4 +1,4 @@
-"""Non-maximum suppression of every sample of every image, bounded by counts and never by time."""
+"""Non-maximum suppression of every sample of every image."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from yolov8_uq.ops.groups import position_within, top_within
-from yolov8_uq.ops.overlaps import join_pairs, overlaps_within
+from yolov8_uq.ops.groups import position_within, sort_within, top_within
+from yolov8_uq.ops.nms import nms
 from yolov8_uq.structures import Samples
 
-MAX_CANDIDATES = 30_000
+_CANDIDATES_PER_BOX = 100  # With a cap of 300 boxes, this is Ultralytics' 30,000.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,26 +35,27 @@ def suppress(
     candidates: Samples,
     min_score: float,
     iou_threshold: float,
-    max_boxes: int,
+    max_boxes: int | None = None,
     multi_label: bool = False,
     merge: Merge | None = None,
 ) -> Samples:
     """Keep the best boxes of each class. With `multi_label`, a box stands for all its classes."""
-    if multi_label:
+    if multi_label and "class_probs" in candidates.optional:
         row, labels = (candidates.class_probs > min_score).nonzero(as_tuple=True)
+        scores = candidates.class_probs[row, labels]
     else:
         row = (candidates.scores > min_score).nonzero()[:, 0]
-        labels = candidates.labels[row]
-    scores = candidates.class_probs[row, labels]
+        labels, scores = candidates.labels[row], candidates.scores[row]
     view = (candidates.image * candidates.count + candidates.sample)[row]
-    best = top_within(view, scores, MAX_CANDIDATES)
+    if multi_label and max_boxes:
+        best = top_within(view, scores, max(max_boxes, 300) * _CANDIDATES_PER_BOX)
+    else:
+        best = sort_within(view, scores)
     row, labels, scores, view = (column[best] for column in (row, labels, scores, view))
 
-    group = view * candidates.class_probs.shape[1] + labels
-    i, j, overlap = join_pairs(overlaps_within(candidates.boxes[row], group, iou_threshold), scores)
-    above = overlap > iou_threshold
-    keep = _survivors(i.minimum(j)[above], i.maximum(j)[above], len(row))
-    keep = keep[position_within(view[keep]) < max_boxes]
+    keep, i, j = nms(candidates.boxes[row], view * candidates.class_count + labels, iou_threshold)
+    if max_boxes:
+        keep = keep[position_within(view[keep]) < max_boxes]
     kept = replace(candidates[row[keep]], labels=labels[keep], scores=scores[keep])
     if multi_label and not merge:
         return kept
@@ -67,26 +68,11 @@ def suppress(
     return merge(kept, votes) if merge else kept
 
 
-def _survivors(strong: Tensor, weak: Tensor, count: int) -> Tensor:
-    """The rows, ascending, that greedy NMS keeps, given all pairs in which one could suppress.
-
-    A box that no living box threatens is safe, and all of those act in the same round.
-    """
-    alive = torch.ones(count, dtype=torch.bool, device=strong.device)
-    while len(strong):
-        safe = torch.ones_like(alive).index_fill_(0, weak, False)
-        alive.index_fill_(0, weak[safe.index_select(0, strong)], False)
-        rest = (alive.index_select(0, strong) & alive.index_select(0, weak)).nonzero()[:, 0]
-        strong, weak = strong.index_select(0, rest), weak.index_select(0, rest)
-    return alive.nonzero()[:, 0]
-
-
 def _anchor_agreement(kept: Samples, votes: Votes) -> Samples:
     """Record how closely and confidently the anchors that each box suppresses agree with it."""
     distance = (votes.anchors.boxes[votes.anchor] - kept.boxes[votes.box]).abs()
     score_sum = votes.total(votes.score, len(kept))
-    return replace(
-        kept,
+    return kept.with_fields(
         anchor_spread=votes.total(votes.score[:, None] * distance, len(kept)) / score_sum[:, None],
         anchor_score=score_sum / votes.box.bincount(minlength=len(kept)),
     )

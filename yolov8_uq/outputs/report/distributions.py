@@ -14,7 +14,7 @@ from yolov8_uq.ops.boxes import iou, sides
 from yolov8_uq.outputs.pictures import draw
 from yolov8_uq.outputs.report.sources import ReportData, ReportItem
 from yolov8_uq.outputs.report.style import label, legend, method_styles, panels
-from yolov8_uq.structures import MEASURES
+from yolov8_uq.uncertainty.measures import MEASURES
 
 _MOST_POINTS = 2000
 _SHOWN = (0.45, 0.5, 0.55, 0.9, 0.97, 1.0)
@@ -22,9 +22,11 @@ _SHOWN = (0.45, 0.5, 0.55, 0.9, 0.97, 1.0)
 
 def violins(report: ReportData) -> Iterator[ReportItem]:
     styles = method_styles(report.names)
-    figure, grid = panels(2, 2, height=2.2)
+    figure, grid = panels(-(-len(MEASURES) // 2), 2, height=2.2)
     figure.set_figwidth(9)
-    for axes, measure in zip(grid.flat, MEASURES, strict=True):
+    for unused in grid.flat[len(MEASURES) :]:
+        unused.remove()
+    for axes, measure in zip(grid.flat, MEASURES, strict=False):
         for position, (name, judgement) in enumerate(report.judgements.items()):
             values, matches = getattr(judgement.found, measure), judgement.matches
             wrong, colour = ~matches.correct & ~matches.ignored, styles[name]["color"]
@@ -35,9 +37,7 @@ def violins(report: ReportData) -> Iterator[ReportItem]:
         "Clean images: correct detections on the left of each violin, wrong ones on the right, "
         "with their medians. Exact zeros, such as a single pass's epistemic ones, are not drawn."
     )
-    yield ReportItem(
-        "violins", "Distributions of the four measures", caption, legend(figure, styles)
-    )
+    yield ReportItem("violins", "Distributions of the measures", caption, legend(figure, styles))
 
 
 def sorted_errors(report: ReportData) -> Iterator[ReportItem]:
@@ -72,7 +72,7 @@ def sorted_errors(report: ReportData) -> Iterator[ReportItem]:
 def _half_violin(
     axes: Axes, values: Tensor, position: int, side: Literal["low", "high"], colour: str
 ) -> None:
-    logs = values[values > 0].log10()
+    logs = values[(values > 0) & values.isfinite()].log10()
     if len(logs.unique()) < 2:
         return
     points = np.quantile(logs.numpy(), np.linspace(0.005, 0.995, min(len(logs), _MOST_POINTS)))

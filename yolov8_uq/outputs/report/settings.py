@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from yolov8_uq.data.corruptions import CLEAN
 from yolov8_uq.outputs.report.sources import ReportData, ReportItem, along_severity
 from yolov8_uq.outputs.report.style import label, legend, method_styles, panels, whole_numbers
-from yolov8_uq.structures import MEASURES
 from yolov8_uq.study.sweeps import THRESHOLDS
+from yolov8_uq.uncertainty.measures import MEASURES
 
 _KNOBS = {"iou": "IoU threshold", "consensus": "Consensus"}
 
@@ -40,8 +40,9 @@ def thresholds(report: ReportData) -> Iterator[ReportItem]:
 def confidence(report: ReportData) -> Iterator[ReportItem]:
     metrics = ("precision", "recall", "detections_per_image", *MEASURES)
     styles = method_styles(report.names)
-    figure, grid = panels(2, 4)
-    grid[0, 3].remove()
+    figure, grid = panels(2, len(MEASURES))
+    for unused in grid[0, 3:]:
+        unused.remove()
     for method, rows in report.sweeps[report.sweeps.knob == "confidence"].groupby("method"):
         for axes, metric in zip([*grid[0, :3], *grid[1]], metrics, strict=True):
             axes.plot(rows.setting.astype(float), rows[metric], **styles[method])

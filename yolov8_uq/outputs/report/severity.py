@@ -15,7 +15,7 @@ from yolov8_uq.outputs.report.style import (
     panels,
     whole_numbers,
 )
-from yolov8_uq.structures import MEASURES
+from yolov8_uq.uncertainty.measures import MEASURES
 
 Curve = Callable[[pd.DataFrame, str], tuple[pd.Series, ...]]
 """From one method's rows under one corruption and a metric, to x, y and perhaps y's interval."""
@@ -32,15 +32,15 @@ def measures(report: ReportData) -> Iterator[ReportItem]:
         "Plain means over all detections, ensembles beside dropout: the counterpart of the "
         "thesis's figures 5.7 and 5.14 to 5.19. Bands are 95% intervals."
     )
-    yield from _grid(report, "measures", "The four measures against severity", caption, MEASURES)
+    yield from _grid(report, "measures", "The measures against severity", caption, [*MEASURES])
     caption = "The same samples under the thesis's union-find, softmax entropy and xywh variances."
     thesis = report.sweeps[report.sweeps.setting == "thesis"]
     yield from _grid(
         report,
         "measures_thesis",
-        "The four measures as the thesis defines them",
+        "The measures as the thesis defines them",
         caption,
-        MEASURES,
+        [*MEASURES],
         lambda rows, metric: (rows.severity, rows[metric]),
         thesis,
     )
@@ -64,7 +64,7 @@ def survivorship(report: ReportData) -> Iterator[ReportItem]:
     caption = (
         "Severities of different corruptions are not comparable; the recall that they cost is."
     )
-    metrics = ("aleatoric_box_relative", "epistemic_box_relative", *MEASURES[2:])
+    metrics = [f"{name}_relative" if m.covariance else name for name, m in MEASURES.items()]
     title = "Size-relative measures against recall lost"
     yield from _grid(
         report, "recall_lost", title, caption, metrics, _by_recall, x_label="Share of recall lost"
@@ -83,11 +83,14 @@ def _followed(rows: pd.DataFrame, metric: str) -> tuple[pd.Series, ...]:
     if metric not in MEASURES:
         return _with_interval(rows, metric)
     wide = rows.pivot(index="severity", columns="metric", values="value")
-    return wide.index.to_series(), wide[f"{metric}_followed"] / wide[f"{metric}_followed_clean"]
+    wide = wide.reindex(columns=[f"{metric}_followed", f"{metric}_followed_clean"])
+    return wide.index.to_series(), wide.iloc[:, 0] / wide.iloc[:, 1]
 
 
 def _by_recall(rows: pd.DataFrame, metric: str) -> tuple[pd.Series, ...]:
-    return rows.value[rows.metric == "recall_lost"], rows.value[rows.metric == metric]
+    wide = rows.pivot(index="severity", columns="metric", values="value")
+    wide = wide.reindex(columns=["recall_lost", metric])
+    return wide.recall_lost, wide[metric]
 
 
 def _grid(
@@ -112,7 +115,7 @@ def _grid(
                     _line(axes, curve(own, metric), styles[method], 0.45 / (2 + len(styles)))
         for axes in grid.flat:
             if not np.isfinite(axes.dataLim.intervaly).all():
-                axes.text(0.5, 0.5, "no detections", ha="center", transform=axes.transAxes)
+                axes.text(0.5, 0.5, "no value", ha="center", transform=axes.transAxes)
                 axes.set_yticks([])
         for top, bottom, metric in zip(grid[0], grid[-1], metrics, strict=True):
             top.set_title(label(metric).partition(" (")[0] if curve is _followed else label(metric))

@@ -68,7 +68,7 @@ class ReportData:
             return [method for method in self.study.methods if method.name in self.swept_names]
         sampled = [method for method in self.study.methods if method.samples_per_image > 1]
         ensembles = [method for method in sampled if len(method.checkpoints) > 1]
-        others = [method for method in sampled if len(method.checkpoints) == 1]
+        others = [method for method in sampled if len(method.checkpoints) <= 1]
         return ensembles[:1] + others[:1] or self.study.methods[:1]
 
     @cached_property
@@ -76,7 +76,7 @@ class ReportData:
         tables, swept = [], {method.name for method in self.swept}
         swept_under = {CLEAN.corruption, *self.swept_corruptions}
         for method in tqdm(self.study.methods, "sweeping", unit="method", disable=None):
-            for condition in self.study.conditions:
+            for condition in method.conditions:
                 variants = list(fusion_variants(method))
                 if method.name in swept and condition.corruption in swept_under:
                     variants += threshold_variants(method, condition)

@@ -10,6 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from yolov8_uq.uncertainty.measures import MEASURES
+
 RC: Any = {
     "text.parse_math": False,  # A name may hold dollar signs.
     "font.size": 8,
@@ -35,10 +37,6 @@ LABELS = {
     "energy_score": "Energy score",
     "dece": "D-ECE",
     "auroc_score": "AUROC",
-    "aleatoric_box": "Aleatoric box (px²)",
-    "epistemic_box": "Epistemic box (px²)",
-    "aleatoric_class": "Aleatoric class (nats)",
-    "epistemic_class": "Epistemic class (nats)",
     "aleatoric_box_relative": "Aleatoric box / size²",
     "epistemic_box_relative": "Epistemic box / size²",
     "mean_diameter": "Mean diameter (px)",
@@ -47,6 +45,8 @@ LABELS = {
 
 
 def label(name: str) -> str:
+    if name in MEASURES and MEASURES[name].title:
+        return MEASURES[name].title
     return LABELS.get(name, name.replace("_", " ").capitalize())
 
 

@@ -9,14 +9,10 @@ from yolov8_uq.metrics.calibration_error import score_bin
 from yolov8_uq.outputs.report.sources import ReportData, ReportItem
 from yolov8_uq.outputs.report.style import label, legend, method_styles, panels, plain_log_ticks
 from yolov8_uq.study.sampling import seconds_per_image
+from yolov8_uq.uncertainty.measures import MEASURES
 
 _LEAST_IN_BIN = 5
-_RANKERS = {
-    "score": "1 - score",
-    "aleatoric_box": "Aleatoric box",
-    "epistemic_box": "Epistemic box",
-    "aleatoric_class": "Aleatoric class",
-    "epistemic_class": "Epistemic class",
+_BASELINES = {
     "confidence": "Free: 1 - raw\nconfidence",
     "dfl": "Free: DFL\nvariance",
     "size": "Free: small\nsize",
@@ -34,8 +30,9 @@ def reliability(report: ReportData) -> Iterator[ReportItem]:
         means = bins.mean()[bins.size() >= _LEAST_IN_BIN]
         left.plot(means.score, means.correct, **styles[name])
         errors, spread = judgement.errors_px()[matches.correct].abs(), judgement.spreads()[""]
-        covered = [(errors <= spread.half_width(level)).float().mean() for level in levels]
-        right.plot(levels, covered, **styles[name])
+        if spread:
+            covered = [(errors <= spread.half_width(level)).float().mean() for level in levels]
+            right.plot(levels, covered, **styles[name])
     left.set(title="Reliability", xlabel="Score", ylabel="Share correct")
     right.set(title="Coverage", xlabel="Level of the interval", ylabel="Share of true edges inside")
     for axes in (left, right):
@@ -48,15 +45,17 @@ def reliability(report: ReportData) -> Iterator[ReportItem]:
 
 def finding_errors(report: ReportData) -> Iterator[ReportItem]:
     styles = method_styles(report.names)
+    measures = {name: label(name).partition(" (")[0] for name in MEASURES}
+    rankers = {"score": "1 - score", **measures, **_BASELINES}
     figure, ((axes,),) = panels(1, 1, height=2.8)
-    figure.set_figwidth(9)
+    figure.set_figwidth(1 + len(rankers))
     for index, (name, style) in enumerate(styles.items()):
-        rows = report.clean.loc[name].loc[[f"auroc_{ranker}" for ranker in _RANKERS]]
+        rows = report.clean.loc[name].reindex([f"auroc_{ranker}" for ranker in rankers])
         x = np.arange(len(rows)) + 0.8 * ((index + 0.5) / len(styles) - 0.5)
         axes.vlines(x, rows.low, rows.high, color=style["color"], linewidth=0.8)
         axes.plot(x, rows.value, linestyle="none", **style)
     axes.axhline(0.5, linestyle=":", color="grey")
-    axes.set_xticks(range(len(_RANKERS)), list(_RANKERS.values()))
+    axes.set_xticks(range(len(rankers)), list(rankers.values()))
     axes.set_ylabel("AUROC")
     caption = (
         "How well each measure puts wrong detections first; 0.5 is chance. Bars are 95% intervals."
@@ -65,6 +64,8 @@ def finding_errors(report: ReportData) -> Iterator[ReportItem]:
 
 
 def cost(report: ReportData) -> Iterator[ReportItem]:
+    if np.isnan([seconds_per_image(method.store) for method in report.study.methods]).all():
+        return
     styles, metrics = method_styles(report.names), ("map", "pdq", "box_nll", "auroc_score")
     figure, (row,) = panels(1, len(metrics), height=2.2)
     for axes, metric in zip(row, metrics, strict=True):

@@ -8,8 +8,8 @@ import pandas as pd
 from yolov8_uq.data.corruptions import CLEAN
 from yolov8_uq.outputs.report.sources import ReportData
 from yolov8_uq.outputs.report.style import label
-from yolov8_uq.structures import MEASURES
 from yolov8_uq.study.results import CORRUPTED_MEAN, HEADLINE, number
+from yolov8_uq.uncertainty.measures import MEASURES
 
 
 class Finding(NamedTuple):

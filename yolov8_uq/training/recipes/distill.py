@@ -35,7 +35,7 @@ class DistillConfig:
 
     def build(self, model: Detector, run: Run) -> Recipe:
         teacher = build_sampler(self.teacher)
-        require(teacher.count > 1, "distill.teacher needs several samples: members, dropout or tta")
+        require(teacher.draws > 1, "distill.teacher needs several samples: members, dropout or tta")
         require(teacher.spec.classes == model.spec.classes, "distill.teacher has other classes")
         model.epistemic = EpistemicHead(model.head.box_width)
         model.spec = replace(model.spec, epistemic=True)
@@ -73,7 +73,7 @@ class Distill(Recipe):
     def _teach(self, images: Tensor) -> Detections:
         config = self.teacher.config
         seeds = torch.randint(2**62, (len(images),), device="cpu").tolist()
-        threshold = config.fusion.sample_threshold(config.confidence)
+        threshold = config.sample_threshold(None)
         candidates = self.teacher.sampler(images.to(self.teacher.dtype), threshold, seeds)
         return config.fuse(suppress(candidates, threshold, config.nms_iou, config.max_boxes))
 

@@ -1,18 +1,16 @@
 """What a sampler is, and the simplest one."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from yolov8_uq.errors import InputError
 from yolov8_uq.model.detector import Detector
-from yolov8_uq.model.head import Dense
+from yolov8_uq.model.head import Anchors
 from yolov8_uq.model.spec import ModelSpec
 from yolov8_uq.structures import Samples
+from yolov8_uq.uncertainty.samplers.shortcuts import DensePart, agrees_with_forward, anchors_above
 
 
 class Sampler(nn.Module, ABC):
@@ -27,6 +25,7 @@ class Sampler(nn.Module, ABC):
         self.spec = spec
         self.count = count
         self.identity = identity
+        self.reported = (0.0, 1.0)
 
     @abstractmethod
     def forward(self, images: Tensor, min_score: float, seeds: Sequence[int]) -> Samples:
@@ -35,11 +34,33 @@ class Sampler(nn.Module, ABC):
         Whatever is random about an image must come from its entry of `seeds`.
         """
 
+    def focus(self, min_score: float, nms_iou: float) -> None:
+        """Learn that only boxes above `min_score` that survive NMS will need an uncertainty."""
+        for module in self.modules():
+            if isinstance(module, Sampler):
+                module.reported = (min_score, nms_iou)
+
+    @property
+    def draws(self) -> int:
+        """The samples that are drawn of an image. Some may be summarised in one row."""
+        inner = list(_outermost_samplers(self))
+        if not inner:
+            return self.count
+        return self.count * sum(s.draws for s in inner) // sum(s.count for s in inner)
+
+    @property
+    def has_epistemic(self) -> bool:
+        return self.draws > 1 or self.spec.epistemic
+
     @property
     def aleatoric_source(self) -> str:
-        """Where the aleatoric box variance comes from: "head", "dfl", or "dfl+head" if mixed."""
-        models = [module for module in self.modules() if isinstance(module, Detector)]
-        return "+".join(sorted({"head" if model.aleatoric else "dfl" for model in models}))
+        """Where the aleatoric box variance comes from: "head", "dfl", "dfl+head" or "none"."""
+        if sources := {sampler.aleatoric_source for sampler in _outermost_samplers(self)}:
+            parts = sorted({part for source in sources for part in source.split("+")})
+            return "none" if "none" in parts else "+".join(parts)
+        if any(isinstance(module, Detector) for module in self.modules()):
+            return "head" if self.spec.aleatoric else "dfl"
+        return "none"
 
 
 class SinglePass(Sampler):
@@ -48,10 +69,15 @@ class SinglePass(Sampler):
     def __init__(self, model: Detector) -> None:
         super().__init__(model.spec, count=1, identity=model.fingerprint())
         self.model = model.for_inference()
+        self.network = DensePart(self.model) if agrees_with_forward(self.model) else self.model
 
     def forward(self, images: Tensor, min_score: float, seeds: Sequence[int]) -> Samples:
-        dense = self.model.head.dense_part(self.model.features(images))
-        return read_out(self.model, dense, min_score)
+        return read_out(self.model, anchors_above(self.model, self.network(images), min_score))
+
+
+def _outermost_samplers(module: nn.Module) -> Iterator[Sampler]:
+    for child in module.children():
+        yield from [child] if isinstance(child, Sampler) else _outermost_samplers(child)
 
 
 def as_sampler(source: Detector | Sampler) -> Sampler:
@@ -59,37 +85,14 @@ def as_sampler(source: Detector | Sampler) -> Sampler:
         return SinglePass(source)
     if isinstance(source, Sampler):
         return source
-    raise InputError(f"expected a model from load_model, or a sampler, not {source!r:.60}")
+    raise InputError(
+        f"expected a model from load_model, an ExternalDetector or a sampler, not {source!r:.60}"
+    )
 
 
-def read_out(model: Detector, dense: Sequence[Dense], min_score: float) -> Samples:
-    """Finish the head where a class scores above `min_score`, giving one sample of each image."""
-    # The margin lets rounding decide on the side of keeping; NMS applies the exact threshold.
-    min_logit = math.log(min_score / (1 - min_score)) - 1e-3 if min_score > 0 else -math.inf
-    image, output = model.head.sparse_part(dense, min_logit)
-    class_probs = output.class_logits.float().sigmoid()
-    scores, labels = class_probs.max(1)
-    samples = Samples(
-        image=image,
-        boxes=output.boxes_px(),
-        labels=labels,
-        scores=scores,
-        sample=torch.zeros_like(image),
-        class_probs=class_probs,
-        aleatoric_cov=model.aleatoric_cov_px(output),
-        epistemic_cov=scores.new_zeros(len(scores), 4, 4),
-        epistemic_share=torch.zeros_like(scores),
-        dfl_variance=output.dfl_variance_grid() * output.strides.square(),
-        anchor_spread=scores.new_zeros(len(scores), 4),
-        anchor_score=scores,
-        count=1,
-    )
-    if model.epistemic is None:
-        return samples
-    distilled = model.epistemic(output)
-    return replace(
-        samples,
-        boxes=samples.boxes + distilled.shift_grid * output.strides,
-        epistemic_cov=distilled.covariance_grid() * output.strides[..., None].square(),
-        epistemic_share=distilled.epistemic_share,
-    )
+def read_out(model: Detector, anchors: Anchors) -> Samples:
+    """The anchors as one sample of each image."""
+    fields = model.box_fields(anchors.output)
+    scores, labels = fields["class_probs"].max(1)
+    image, boxes = anchors.image, fields.pop("boxes")
+    return Samples(fields, image=image, boxes=boxes, labels=labels, scores=scores, sample=image * 0)

@@ -19,15 +19,13 @@ class Ensemble(Sampler):
         samplers = [as_sampler(member) for member in members]
         require(samplers, "an ensemble needs at least one member")
         for index, member in enumerate(samplers):
-            require(
-                member.spec.classes == samplers[0].spec.classes,
-                f"ensemble member {index} has other classes than member 0, or another order",
-            )
+            check_alike(member, samplers[0], f"ensemble member {index}")
         identities = [member.identity for member in samplers]
         count = sum(member.count for member in samplers)
         super().__init__(samplers[0].spec, count, f"ensemble({', '.join(identities)})")
         self.members = nn.ModuleList(samplers)
-        if len(set(identities)) < len(identities):
+        # The names of two external detectors can be equal although their functions differ.
+        if len(set(identities)) < len(identities) and self.aleatoric_source != "none":
             warnings.warn(
                 "some ensemble members are identical, so epistemic uncertainty will be too low",
                 stacklevel=2,
@@ -39,3 +37,16 @@ class Ensemble(Sampler):
             for index, member in enumerate(self.members)
         ]
         return Samples.join(parts)
+
+
+def check_alike(member: Sampler, first: Sampler, name: str) -> None:
+    """All members of an ensemble see the same input, and must mean the same by a label."""
+    require(
+        member.spec.classes == first.spec.classes,
+        f"{name} has other classes than the first member, or another order",
+    )
+    require(
+        member.spec.image_size == first.spec.image_size,
+        f"{name} was trained at image size {member.spec.image_size} and the first member at "
+        f"{first.spec.image_size}; an ensemble needs members of one size",
+    )

@@ -9,14 +9,14 @@ from yolov8_uq.model.detector import Detector
 from yolov8_uq.seeding import derive_seed
 from yolov8_uq.structures import Samples
 from yolov8_uq.uncertainty.samplers.base import Sampler, read_out
-from yolov8_uq.uncertainty.samplers.sharing import split_at
+from yolov8_uq.uncertainty.samplers.shortcuts import agrees_with_forward, anchors_above, split_at
 
 
 class WeightDraws(Sampler):
     """One sample from each of the first `samples` draws that training left in `model`.
 
-    Last-layer ensembles, variational inference and SWAG all leave such draws. Whatever no drawn
-    weight precedes is computed once for all samples.
+    Last-layer ensembles, variational inference and SWAG all leave such draws. The layers before
+    the first drawn weight run once for all samples.
     """
 
     def __init__(self, model: Detector, samples: int | None = None) -> None:
@@ -36,7 +36,8 @@ class WeightDraws(Sampler):
             for part in {"backbone", "neck"} - {name.partition(".")[0] for name in varying}:
                 setattr(members[-1], part, getattr(members[0], part))  # to save memory
         super().__init__(model.spec, count, f"{count} draws {derive_seed(*fingerprints):x}")
-        halves = [split_at(member, map(member.get_submodule, varying)) for member in members]
+        shortcuts = agrees_with_forward(members[0])
+        halves = [split_at(m, map(m.get_submodule, varying), shortcuts) for m in members]
         self.members, self.shared = nn.ModuleList(members), halves[0][0]
         self.own = nn.ModuleList(own for _, own in halves)
 
@@ -44,5 +45,5 @@ class WeightDraws(Sampler):
         shared, parts = self.shared(images), []
         for member, own in zip(self.members, self.own, strict=True):
             assert isinstance(member, Detector)
-            parts.append(read_out(member, own(*shared), min_score))
+            parts.append(read_out(member, anchors_above(member, own(*shared), min_score)))
         return Samples.join(parts)

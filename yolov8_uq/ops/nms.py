@@ -1,0 +1,46 @@
+"""Greedy non-maximum suppression (NMS) of many groups at once, with no time limit.
+
+torchvision's is the tests' oracle. This one also returns the overlapping pairs, and it is faster on
+many groups, because it never compares boxes that lie far apart.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from yolov8_uq.ops.overlaps import join_pairs, overlaps_within
+
+
+class Suppression(NamedTuple):
+    keep: Tensor  # the rows that survive, ascending
+    first: Tensor  # [pairs] and
+    second: Tensor  # [pairs] the rows that overlap by at least the threshold
+
+
+def nms(
+    boxes: Tensor, group: Tensor, threshold: float, exempt: Tensor | None = None
+) -> Suppression:
+    """A box suppresses the later boxes of its group that it overlaps by more than `threshold`.
+
+    Two boxes that are both `exempt` leave each other alone.
+    """
+    i, j, overlap = join_pairs(overlaps_within(boxes, group, threshold), boxes)
+    above = overlap > threshold
+    if exempt is not None:
+        above &= ~(exempt[i] & exempt[j])
+    return Suppression(_survivors(i.minimum(j)[above], i.maximum(j)[above], len(boxes)), i, j)
+
+
+def _survivors(strong: Tensor, weak: Tensor, count: int) -> Tensor:
+    """The rows, ascending, that greedy NMS keeps, given all pairs in which one could suppress.
+
+    A box that no living box threatens is safe, and all of those act in the same round.
+    """
+    alive = torch.ones(count, dtype=torch.bool, device=strong.device)
+    while len(strong):
+        safe = torch.ones_like(alive).index_fill_(0, weak, False)
+        alive.index_fill_(0, weak[safe.index_select(0, strong)], False)
+        rest = (alive.index_select(0, strong) & alive.index_select(0, weak)).nonzero()[:, 0]
+        strong, weak = strong.index_select(0, rest), weak.index_select(0, rest)
+    return alive.nonzero()[:, 0]

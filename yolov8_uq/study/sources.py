@@ -1,0 +1,128 @@
+"""Where the detections on a labelled data set come from: a predictor, or COCO results files."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from yolov8_uq.data.chunks import Chunk
+from yolov8_uq.data.dataset import Dataset
+from yolov8_uq.data.formats import load_dataset
+from yolov8_uq.errors import InputError, require
+from yolov8_uq.files import file_digest
+from yolov8_uq.predictor import (
+    InferenceConfig,
+    PipelineConfig,
+    Predictor,
+    Sampled,
+    checked_calibration,
+)
+from yolov8_uq.settings import part_of, several
+from yolov8_uq.structures import Samples
+from yolov8_uq.uncertainty.fusion import fuse_by_label
+from yolov8_uq.uncertainty.methods import MethodConfig
+
+log = logging.getLogger(__name__)
+
+
+class ResultsFiles:
+    """Stands in for a predictor. Each file is one sample, and its boxes are taken as they are."""
+
+    def __init__(
+        self,
+        files: Sequence[Path],
+        dataset: Dataset,
+        config: InferenceConfig,
+        calibration: Path | None = None,
+    ) -> None:
+        self.config, self.classes = config, dataset.classes
+        self.samples = Samples.merge([Samples.join([_read(file, dataset) for file in files])])
+        self.digests = list(map(file_digest, files))
+        require(len(set(self.digests)) == len(files), "a detections file is given twice")
+        self.identity = {"sampler": f"{len(files)} results files"} | config.fusion_identity()
+        self.calibration = checked_calibration(calibration, self.identity, config)
+        log.info("Using %d sample%s of each image", len(files), "s" * (len(files) > 1))
+
+    def sample_chunk(self, chunk: Chunk, map_boxes: int | None = None) -> Sampled:
+        config, samples = self.config, self.samples
+        samples = samples[torch.isin(samples.image, torch.tensor(chunk.indices))]
+        ranked = samples if map_boxes else samples[:0]
+        return Sampled(
+            samples[samples.scores > config.sample_threshold(self.calibration)],
+            fuse_by_label(ranked, config.fusion, config.max_boxes, config.nms_iou),
+        )
+
+
+Source = Predictor | ResultsFiles
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceConfig(PipelineConfig):
+    """The settings of the commands that detect on a labelled data set."""
+
+    data: Path
+    """A data.yaml, a COCO JSON file, or the root folder of a COCO, YOLO or VOC data set."""
+    split: str = "val"
+    """Which part of the data set to use."""
+    detections: tuple[Path, ...] | Path = ()
+    """COCO results files of any detector, in the place of weights. Several make an ensemble."""
+
+    def dataset(self) -> Dataset:
+        return load_dataset(self.data, self.split, self.white_level)
+
+    def source(self, dataset: Dataset) -> Source:
+        if not self.detections:
+            return self.predictor()
+        require(
+            part_of(self, MethodConfig) == MethodConfig(calibration=self.calibration),
+            "detections takes the place of a network; leave out weights, dropout, samples and tta",
+        )
+        config = part_of(self, InferenceConfig)
+        return ResultsFiles(several(self.detections), dataset, config, self.calibration)
+
+
+def _read(file: Path, dataset: Dataset) -> Samples:
+    require(file.is_file(), f"{file}: no such detections file")
+    images = {_key(id): index for index, id in enumerate(dataset.ids.tolist())}
+    labels = {_key(id): label for label, id in enumerate(dataset.category_ids)}
+    require(len(images) == len(dataset), f"{dataset.source}: its images have no unique ids")
+    rows, record = [], None
+    try:
+        records = json.loads(file.read_bytes())
+        require(isinstance(records, list), "must be a JSON list of detections")
+        for record in records:
+            image = images.get(_key(record["image_id"]))
+            label = labels.get(_key(record["category_id"]))
+            if image is None or label is None:
+                name = "image_id" if image is None else "category_id"
+                raise InputError(f"{name} {record[name]!r} is not in {dataset.source}")
+            x, y, width, height = map(float, record["bbox"])
+            rows.append((image, label, float(record["score"]), x, y, x + width, y + height))
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    except (KeyError, TypeError, ValueError) as error:
+        where = f"not valid JSON ({error})" if record is None else f"cannot read {record!s:.160}"
+        raise InputError(
+            f"{file}: {where}; each detection needs image_id, category_id, bbox and score"
+        ) from None
+    table = torch.tensor(rows, dtype=torch.float64).view(-1, 7)
+    scores, boxes = table[:, 2].float(), table[:, 3:].float()
+    valid = table.isfinite().all(1) & (scores >= 0) & (scores <= 1)
+    valid &= (boxes[:, 2:] >= boxes[:, :2]).all(1)
+    if not valid.all():
+        row = valid.int().argmin()
+        raise InputError(
+            f"{file}: {records[row]!s:.160} needs a score from 0 to 1, and a finite bbox of x, y, "
+            "width and height"
+        )
+    owners, classes = table[:, :2].long().T.contiguous()
+    return Samples(image=owners, boxes=boxes, labels=classes, scores=scores, sample=owners * 0)
+
+
+def _key(id: Any) -> str:
+    """27, 27.0 and the file name 000027 are one id."""
+    return str(id).removesuffix(".0").lstrip("0")
