@@ -222,7 +222,7 @@ WIDER = DOG_XML.replace("100", "104")
         ),
         ({"a.png": None, "a.json": '{"shapes": []}'}, "LabelMe's JSON; convert it to COCO"),
         ({"annotations.xml": "<annotations></annotations>"}, "CVAT's own XML"),
-        (yolo(), r"found 2 \.png, 2 \.txt files\. Add a data\.yaml or classes\.txt"),
+        (yolo(), r"found 2 \.png, 2 \.txt files\. Add .*data\.yaml or classes\.txt"),
         (yolo() | {"a.yaml": NAMES, "b.yaml": NAMES}, "holds a.yaml and b.yaml; name one"),
         (yolo() | {"pets.yaml": "names: [cat"}, "pets.yaml: not valid YAML"),
         (yolo() | {"classes.txt": "cat\n\ndog"}, "class 1 has an empty name"),

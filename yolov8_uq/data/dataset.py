@@ -187,7 +187,7 @@ class Dataset:
             return self
         if classes == (written := self.with_dummy()).classes:
             return written
-        index = _match_names(self.classes, classes)
+        index = match_names(self.classes, classes)
         used = {self.classes[label] for label in self.truth.labels.unique().tolist()}
         unknown = sorted(used - index.keys())
         require(
@@ -252,7 +252,7 @@ class Dataset:
         )
 
 
-def _match_names(names: Sequence[str], classes: Sequence[str]) -> dict[str, int]:
+def match_names(names: Sequence[str], classes: Sequence[str]) -> dict[str, int]:
     """Each name's place in `classes`, ignoring case and white space where that is unambiguous."""
     # A first class with the name of a later one is Roboflow's dummy category.
     numbered = list(enumerate(classes))[int(classes[0] in classes[1:]) :]

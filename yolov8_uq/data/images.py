@@ -99,7 +99,7 @@ def list_files(folder: Path) -> list[str]:
         for entry in sorted(os.scandir(current), key=lambda entry: entry.name):
             if entry.name.startswith("."):
                 continue
-            if not (Path(entry) if entry.is_symlink() else entry).is_dir():
+            if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
                 files.append(entry.path.removeprefix(f".{os.sep}"))
             elif not entry.is_symlink():
                 waiting.appendleft(Path(entry))

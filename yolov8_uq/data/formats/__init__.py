@@ -106,7 +106,7 @@ def _recognise(path: Path) -> tuple[Any, Path, list[str]]:
     raise InputError(
         f"{path}: not a data.yaml, a COCO JSON file, or the root of a COCO, YOLO or VOC data set; "
         f"found {', '.join(f'{n} {suffix}' for suffix, n in counts) or 'no'} files. "
-        "Add a data.yaml or classes.txt to YOLO labels, or convert the labels to COCO"
+        "Add the images, and for YOLO labels a data.yaml or classes.txt, or convert to COCO"
         + (f"; did you mean {roots[0]}?" if roots else "")
     )
 

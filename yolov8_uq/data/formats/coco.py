@@ -49,11 +49,11 @@ def read(path: Path, split: str) -> Dataset:
             image[0].append(_object(record, labels[label]))
             image[1].append(record["id"] if isinstance(record.get("id"), int | str) else number)
         require(objects, "no images are listed")
-        folders = _image_folders(file, (record := document["images"][0])["file_name"])
+        folder = _image_folder(file, (record := document["images"][0])["file_name"])
         records = []
         for record in document["images"]:
             name = record["file_name"].replace("\\", "/")
-            image_path = finder.find(name, [folder / name for folder in folders], file.parent)
+            image_path = finder.find(name, [folder / name], file.parent)
             size = int(float(record.get("width") or 0)), int(float(record.get("height") or 0))
             size = size if min(size) > 0 else read_size(image_path)
             boxes, ids = objects[_key(record["id"])]
@@ -145,13 +145,14 @@ def _object(annotation: dict[str, Any], label: int) -> Object:
     return Object(x, y, x + width, y + height, label, crowd, area).rotated(angle)
 
 
-def _image_folders(file: Path, first_image: str) -> list[Path]:
+def _image_folder(file: Path, first_image: str) -> Path:
     """The folder that file names are relative to, if it is one of the usual ones."""
     split = file.stem.removeprefix("instances_")
     names = dict.fromkeys([split, split.partition("_")[0], ""])
     roots = (file.parent, file.absolute().parent.parent)
     folders = [root / sub / name for name in names for root in roots for sub in ("", "images")]
-    return [f for f in folders if os.path.isfile(f / first_image.replace("\\", "/"))][:1]
+    name = first_image.replace("\\", "/")
+    return next((folder for folder in folders if os.path.isfile(folder / name)), file.parent)
 
 
 def _brief(record: object) -> str:

@@ -50,6 +50,9 @@ class Finder:
         )
         return Path(matches[0])
 
+    def as_written(self, name: str) -> list[str]:
+        return [path] if os.path.isfile(path := str(self.root / name)) else []
+
     def matches(self, name: str, near: Path | None = None, any_image: bool = False) -> list[str]:
         """The paths that share the longest tail with `name`, and of those the closest to `near`.
 

@@ -83,12 +83,12 @@ def _ids(line: str) -> list[str]:
 def _listed(listing: Path, finder: Finder) -> Iterator[tuple[str, str]]:
     """The annotation file and the id of each line."""
     for number, line in read_lines(listing).items():
-        found = [
-            (id, files) for id in _ids(line) if (files := finder.matches(f"Annotations/{id}.xml"))
-        ]
-        require(found, f"{listing}, line {number}: {line!r} has no XML file")
-        id, files = found[0]
-        yield str(finder.only(f"{id} of {listing.parent}", files)), id
+        for id in _ids(line):
+            name = f"Annotations/{id}.xml"
+            if files := finder.as_written(name) or finder.matches(name):
+                break
+        require(files, f"{listing}, line {number}: {line!r} has no XML file")
+        yield str(finder.only(name, files)), id
 
 
 def _image(file: Path, stated: str, finder: Finder) -> Path:
@@ -100,7 +100,9 @@ def _image(file: Path, stated: str, finder: Finder) -> Path:
     )
     name = re.sub("^Annotations", "JPEGImages", str(tail))
     try:
-        if (matches := finder.matches(name, near, any_image=True)) or not stated:
+        if (
+            matches := finder.as_written(name) or finder.matches(name, near, any_image=True)
+        ) or not stated:
             return finder.only(name, matches)
         return finder.find(stated, [], near)
     except InputError as error:
@@ -119,12 +121,11 @@ def _parse(file: str) -> _Annotation:
         require(name, f"{file}: object {number} has no name")
         # VOC neither rewards nor punishes finding a difficult object, as COCO treats a crowd.
         difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")
+        edges = {edge.tag: edge.text or "" for box in element.findall("bndbox") for edge in box}
+        stated = {a.findtext("name"): a.findtext("value") for a in element.iter("attribute")}
         try:
-            x1, y1, x2, y2 = (
-                float(element.findtext(f"bndbox/{edge}", ""))
-                for edge in ("xmin", "ymin", "xmax", "ymax")
-            )
-            angle = float(element.findtext("attributes/attribute[name='rotation']/value") or 0)
+            x1, y1, x2, y2 = (float(edges.get(e, "")) for e in ("xmin", "ymin", "xmax", "ymax"))
+            angle = float(stated.get("rotation") or 0)
             objects.append((name, Object(x1, y1, x2, y2, label=0, crowd=difficult).rotated(angle)))
         except ValueError:
             raise InputError(f"{file}: object {number} needs four numbers in its bndbox") from None

@@ -174,8 +174,9 @@ def _object(line: str, size: tuple[int, int], classes: int, pose: bool) -> Objec
         values = values[:4]
     elif len(values) % 3 == 1 and 2 in values[6::3] and set(values[6::3]) <= {0, 1, 2}:
         raise InputError("holds keypoints, so the data set needs a data.yaml with kpt_shape")
-    if not all(_PLAUSIBLE[0] <= value <= _PLAUSIBLE[1] for value in values):
-        raise InputError("coordinates must be fractions of the image's size, from 0 to 1")
+    for value in values:
+        if not _PLAUSIBLE[0] <= value <= _PLAUSIBLE[1]:
+            raise InputError("coordinates must be fractions of the image's size, from 0 to 1")
     if len(values) == 4 and min(values[2:]) >= 0:
         x, y, width, height = values
         xs, ys = [x - width / 2, x + width / 2], [y - height / 2, y + height / 2]
