@@ -42,7 +42,7 @@ def find_split(
 def load_for_training(
     path: Path, train_split: str, val_split: str | None, white_level: int | None = None
 ) -> tuple[Dataset, Dataset | None]:
-    """The data to train and to validate on. `val_split` may be the path of another data set."""
+    """The data to train and to validate on. `val_split` may also name an annotation file."""
     training = load_dataset(path, train_split, white_level)
     usable, boxes = training.trainable_boxes(), len(training.truth)
     require(

@@ -18,7 +18,7 @@ from yolov8_uq.errors import require
 
 _SLASH = r"[\\/]"
 _OTHER_IMAGES = (".cr2", ".dcm", ".dng", ".exr", ".gif", ".jxl", ".nef", ".pfm")
-_NOT_LABELS = re.compile(r"(?i)ImageSets|[\\/](readme|licen[cs]e|classes|labelmap|images)[^\\/]*$")
+_NOT_LABELS = re.compile(r"(?i)ImageSets|[\\/](readme[\w.]*|license|classes|labelmap|images)\.txt$")
 
 
 class Finder:

@@ -95,16 +95,13 @@ def _image(file: Path, stated: str, finder: Finder) -> Path:
     """The image that is named like its annotation file, since the `stated` name is often old."""
     usual = [finder.root / "JPEGImages", file.parent.parent / "images"]
     near = next(filter(Path.is_dir, usual), file.parent)
-    tail = file.relative_to(finder.root).with_suffix(
-        Path(stated).suffix if is_image(stated) else ".jpg"
-    )
-    name = re.sub("^Annotations", "JPEGImages", str(tail))
+    suffix = Path(stated).suffix if is_image(stated) else ".jpg"
+    name = re.sub("^Annotations", "JPEGImages", str(file.relative_to(finder.root))[:-4]) + suffix
+    matches = finder.as_written(name) or finder.matches(name, near, any_image=True)
     try:
-        if (
-            matches := finder.as_written(name) or finder.matches(name, near, any_image=True)
-        ) or not stated:
-            return finder.only(name, matches)
-        return finder.find(stated, [], near)
+        return (
+            finder.only(name, matches) if matches or not stated else finder.find(stated, [], near)
+        )
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
 
