@@ -31,6 +31,7 @@ from yolov8_uq.process import exact_float32, reusing_freed_memory
 from yolov8_uq.seeding import derive_seed
 from yolov8_uq.settings import part_of
 from yolov8_uq.structures import Boxes, Detections, Samples
+from yolov8_uq.tuning import tuning
 from yolov8_uq.uncertainty.fusion import NMS_IOU, fuse, fuse_by_label
 from yolov8_uq.uncertainty.methods import MethodConfig, build_sampler
 from yolov8_uq.uncertainty.rules import RULES, FusionConfig
@@ -40,7 +41,6 @@ from yolov8_uq.uncertainty.suppression import suppress
 log = logging.getLogger(__name__)
 
 MAP_CONFIDENCE = 0.001
-_BATCH_PIXELS = {"cpu": 4 * 640**2, "cuda": 32 * 640**2}
 _WINDOW_PIXELS = 2**25  # of a list are read ahead, to find images of equal shape
 
 
@@ -137,7 +137,7 @@ class Predictor:
         self.sampler = cast_convolutions(sampler.to(self.device), self.dtype)
         self.classes = sampler.spec.classes
         self.image_size = self.config.image_size or sampler.spec.image_size
-        fitting = min(max(1, _BATCH_PIXELS[self.device.type] // self.image_size**2), 64)
+        fitting = min(max(1, tuning(self.device).batch_pixels // self.image_size**2), 64)
         self.batch_size = self.config.batch_size or fitting
         self.calibration = checked_calibration(calibration, self.identity, self.config)
         self.sampler.focus(self.config.sample_threshold(self.calibration), self.config.nms_iou)

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -9,8 +10,7 @@ from scipy.sparse.csgraph import connected_components
 from torchvision.ops import box_iou
 
 from yolov8_uq import InputError, cluster_boxes
-from yolov8_uq.ops.clustering import _BLOCK
-from yolov8_uq.ops.overlaps import PAIR_BUDGET
+from yolov8_uq.tuning import CPU, TUNING
 
 # A coarse grid makes ties at the threshold, duplicates and boxes without area common.
 grid_boxes = st.lists(
@@ -35,7 +35,7 @@ def assert_scipy_s_partition(boxes, image, threshold, device="cpu"):
 def test_equals_connected_components_however_it_is_chunked(rows, threshold, budget, unit):
     x, y, width, height, image = torch.tensor(rows, dtype=torch.long).reshape(-1, 5).T
     boxes = torch.stack([x, y, x + width, y + height], dim=1).float() * unit
-    with mock.patch.dict(PAIR_BUDGET, cpu=budget), mock.patch.dict(_BLOCK, cpu=budget):
+    with mock.patch.dict(TUNING, cpu=replace(CPU, box_pairs=budget, clustered_boxes=budget)):
         assert_scipy_s_partition(boxes, image, threshold)
 
 
@@ -56,7 +56,7 @@ def test_a_long_shuffled_chain_at_the_threshold_is_one_cluster(along, budget, de
     boxes = torch.stack([start, start * 0, start + 3, start * 0 + 1], dim=1)
     boxes = boxes if along == "x" else boxes[:, [1, 0, 3, 2]]
     image = torch.zeros(600, dtype=torch.long)
-    with mock.patch.dict(PAIR_BUDGET, cpu=budget):
+    with mock.patch.dict(TUNING, cpu=replace(CPU, box_pairs=budget)):
         assert assert_scipy_s_partition(boxes, image, 0.5, device) == 1
         assert assert_scipy_s_partition(boxes, image, 0.5001, device) == 600
 

@@ -22,6 +22,7 @@ from yolov8_uq.errors import InputError
 from yolov8_uq.hardware import available_cores, in_threads
 from yolov8_uq.seeding import derive_seed
 from yolov8_uq.structures import Targets
+from yolov8_uq.tuning import tuning
 
 # A mosaic's other three images come from this many neighbours in the epoch's shuffled order.
 # A batch therefore decodes each image once instead of four times.
@@ -87,7 +88,7 @@ class TrainingBatches:
 
 def default_workers(device: torch.device) -> int:
     """None on a CPU, whose cores the network needs; else all but the core that drives the GPU."""
-    return 0 if device.type == "cpu" else min(available_cores() - 1, 16)
+    return min(available_cores() - 1, 16) if tuning(device).asynchronous else 0
 
 
 class Workers:

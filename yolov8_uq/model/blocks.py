@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from yolov8_uq.model.dropout import Cells, Dropout
+from yolov8_uq.tuning import tuning
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -70,7 +71,7 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
     In reduced precision a CPU compiles a kernel for each new number, which outlasts the product.
     """
-    if rows.device.type != "cpu":
+    if tuning(rows.device).asynchronous:
         return F.linear(rows, weight, bias)
     bias = None if bias is None else bias.float()
     return F.linear(rows.float(), weight.float(), bias).to(rows.dtype)

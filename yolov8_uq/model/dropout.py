@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from yolov8_uq.errors import require
 from yolov8_uq.settings import several
+from yolov8_uq.tuning import tuning
 
 Cells = tuple[Tensor, ...]
 """Places in a [B, F, H, W] map: N images, N rows and N columns."""
@@ -57,7 +58,7 @@ class ElementDropout(Dropout):
         return _survivors(shape, self.p, device)
 
     def keep_at(self, shape: Sequence[int], cells: Cells) -> Tensor:
-        if cells[0].device.type != "cpu":
+        if tuning(cells[0].device).asynchronous:
             return super().keep_at(shape, cells)
         # A generator that can jump to any place in its stream draws only what is needed.
         batch, channels, height, width = shape
@@ -142,7 +143,7 @@ def _survivors(shape: Sequence[int], p: float, device: torch.device) -> Tensor:
     """Booleans [B, F, H, W], laid out channels last, each false with probability `p`."""
     batch, channels, height, width = shape
     layout = (batch, height, width, channels)
-    if device.type != "cpu":
+    if tuning(device).asynchronous:
         return (torch.rand(layout, device=device) >= p).permute(0, 3, 1, 2)
     # A byte for each element drops the whole 256ths of p. A sparse second draw drops the rest.
     count, stream = batch * channels * height * width, np.random.SFC64(_seed())

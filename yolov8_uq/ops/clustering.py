@@ -14,8 +14,8 @@ from yolov8_uq.errors import require
 from yolov8_uq.ops.boxes import area, intersection, iou
 from yolov8_uq.ops.groups import pack
 from yolov8_uq.ops.overlaps import join_pairs, overlaps_within
+from yolov8_uq.tuning import tuning
 
-_BLOCK = {"cpu": 2**17, "cuda": 2**22}
 _LOOK_BACK = 4
 
 
@@ -36,7 +36,8 @@ def cluster_boxes(boxes: Tensor, image_index: Tensor, iou_threshold: float = 0.5
     order = pack(image_index, boxes[:, 0]).argsort(stable=True)
     image = image_index.index_select(0, order)
     # Whole images, in blocks that bound the memory.
-    cuts = torch.searchsorted(image, image[:: _BLOCK[boxes.device.type]].contiguous()).unique()
+    block = tuning(boxes.device).clustered_boxes
+    cuts = torch.searchsorted(image, image[::block].contiguous()).unique()
     ids, count = torch.empty_like(order), 0
     for start, stop in pairwise([*cuts.tolist(), len(order)]):
         rows = order[start:stop]

@@ -7,9 +7,7 @@ from torch import Tensor
 
 from yolov8_uq.ops.boxes import iou
 from yolov8_uq.ops.groups import pack
-
-# Pairs tested at once: within the cache on a CPU, and a few hundred MB on a GPU.
-PAIR_BUDGET = {"cpu": 2**17, "cuda": 2**23}
+from yolov8_uq.tuning import tuning
 
 
 def overlaps_within(
@@ -60,7 +58,7 @@ def _overlapping_pairs(
     counts = (stop - start).clamp_(min=0)
     ends = counts.cumsum(0)
     shift = start - (ends - counts)  # from a pair's number to its j
-    budget = PAIR_BUDGET[boxes.device.type]
+    budget = tuning(boxes.device).box_pairs
     marks = torch.arange(1, int(counts.sum()) // budget + 2, device=boxes.device) * budget
     cuts = torch.searchsorted(ends, marks, right=True).unique()
     cuts = cuts[cuts > 0]

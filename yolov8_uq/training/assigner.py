@@ -13,6 +13,7 @@ from yolov8_uq.model.head import HeadOutput
 from yolov8_uq.ops.boxes import complete_iou, from_xywh, to_xywh
 from yolov8_uq.ops.rows import Rows
 from yolov8_uq.structures import Targets
+from yolov8_uq.tuning import tuning
 
 TOP_K = 10
 SCORE_POWER = 0.5
@@ -90,9 +91,9 @@ def _nominate(
         inside = _holds(part.boxes[:, None], output.anchors_px[0], min_side_px)
         # A CPU gains by leaving out the pairs that cannot count; a GPU would wait to learn which.
         pairs = (
-            inside.flatten().nonzero()[:, 0]
-            if device.type == "cpu"
-            else torch.arange(inside.numel(), device=device)
+            torch.arange(inside.numel(), device=device)
+            if tuning(device).asynchronous
+            else inside.flatten().nonzero()[:, 0]
         )
         target, anchor = pairs // anchors, pairs % anchors
         cell = part.image[target] * anchors + anchor

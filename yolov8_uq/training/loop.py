@@ -31,6 +31,7 @@ from yolov8_uq.training.recipes.base import Run
 from yolov8_uq.training.run_folder import RunFolder
 from yolov8_uq.training.step import Learner
 from yolov8_uq.training.validation import validate, validation_images
+from yolov8_uq.tuning import tuning
 
 log = logging.getLogger(__name__)
 
@@ -199,7 +200,8 @@ def _epoch(learner: Learner, stream: Iterator[Batch], title: str) -> dict[str, f
             sums = {
                 name: sums.get(name, 0) + term.where(healthy, 0) for name, term in terms.items()
             }
-            if world.device.type == "cpu" or step % _STEPS_BETWEEN_CHECKS == 0 or step == steps:
+            due = step % _STEPS_BETWEEN_CHECKS == 0 or step == steps
+            if due or not tuning(world.device).asynchronous:
                 means = _checked_means(sums, step, learner)
                 bar.set_postfix(means, refresh=False)
             bar.update()

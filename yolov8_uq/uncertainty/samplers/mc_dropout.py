@@ -16,6 +16,7 @@ from yolov8_uq.ops.groups import sort_within
 from yolov8_uq.ops.nms import nms
 from yolov8_uq.seeding import seeded
 from yolov8_uq.structures import Samples
+from yolov8_uq.tuning import tuning
 from yolov8_uq.uncertainty.measures import bernoulli_entropy
 from yolov8_uq.uncertainty.samplers.base import Sampler, SinglePass, read_out
 from yolov8_uq.uncertainty.samplers.shortcuts import (
@@ -29,8 +30,6 @@ from yolov8_uq.uncertainty.samplers.shortcuts import (
 
 DropoutMode = Literal["auto", "full", "spread"]
 DEFAULT_SAMPLES = 20
-# Samples computed at once: few enough for a CPU's cache, enough to occupy a GPU.
-_CHUNK_PIXELS = {"cpu": 10 * 640**2, "cuda": 32 * 640**2}
 _CHUNK_PATCHES = 2**14
 
 
@@ -99,7 +98,7 @@ class MCDropout(Sampler):
         The image's random stream stays in place while the caller finishes the pass.
         """
         shared = self.shared(images)
-        chunk = max(1, _CHUNK_PIXELS[images.device.type] // images[0, 0].numel())
+        chunk = max(1, tuning(images.device).sample_pixels // images[0, 0].numel())
         for index, seed in enumerate(seeds):
             with seeded(seed, images.device):
                 for first in range(0, self.samples, chunk):
