@@ -1,35 +1,33 @@
 """Ordering images by uncertainty, to choose what to label next."""
 
-import csv
 import math
-from typing import Literal, TextIO
+from pathlib import Path
 
-from yolov8_uq.ops.boxes import relative_variance, variances
-from yolov8_uq.outputs.writers import Result
-from yolov8_uq.text import csv_text
-
-Measure = Literal["aleatoric_box", "epistemic_box", "aleatoric_class", "epistemic_class"]
+from yolov8_uq.outputs.writers import Job, Result, TableWriter
+from yolov8_uq.uncertainty.measures import comparable
 
 
-class ImageRanking:
-    """An image is as uncertain as its most uncertain detection, with boxes relative to size."""
+class RankingWriter(TableWriter):
+    """One row for each file, most uncertain first. A video has that of its most uncertain frame."""
 
-    def __init__(self, measure: Measure) -> None:
-        self.measure = measure
-        self.rows: list[tuple[float, str, str, int]] = []
+    file_name = "ranking.csv"
 
-    def add(self, result: Result, picture: str) -> None:
-        found = result.found
-        values = getattr(found, self.measure)
-        if self.measure.endswith("_box"):
-            covariance = getattr(found, self.measure.replace("_box", "_cov"))
-            values = relative_variance(variances(covariance), found.boxes)
-        worst = float(values.max()) if len(found) else -math.inf
-        self.rows.append((worst, result.file, picture, len(found)))
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.best: dict[Path, tuple[float, int | None, int]] = {}
 
-    def write(self, file: TextIO) -> None:
-        """Most uncertain first; images without detections come last, with no value."""
-        table = csv.writer(file, lineterminator="\n")
-        table.writerow(["file", "picture", "detections", self.measure])
-        for value, *names, count in sorted(self.rows, key=lambda row: -row[0]):
-            table.writerow([*map(csv_text, names), count, f"{value:.6g}" if count else ""])
+    def uncertainty(self, result: Result) -> float:
+        """That of the most uncertain detection. Images without one come last, with no value."""
+        values = comparable(result.found, self.job.rank_by).tolist()
+        return max((value for value in values if not math.isnan(value)), default=-math.inf)
+
+    def add(self, result: Result) -> None:
+        value = self.uncertainty(result)
+        if result.file not in self.best or value > self.best[result.file][0]:
+            self.best[result.file] = value, result.frame, len(result.found)
+
+    def finish(self) -> None:
+        for file, (value, frame, count) in sorted(self.best.items(), key=lambda row: -row[1][0]):
+            shown = float(f"{value:.6g}") if value > -math.inf else None
+            row = {"picture": self.job.pictures[file], "detections": count, self.job.rank_by: shown}
+            self.write(file, frame, {name: [cell] for name, cell in row.items()})

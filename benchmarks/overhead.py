@@ -1,0 +1,72 @@
+"""The CPU time that `predict` takes around the network, with a sampler that takes no time.
+
+python -m benchmarks.overhead
+
+The main thread is the one that feeds a GPU. Starting up is left out, by comparing two runs.
+"""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from benchmarks.inputs import Inputs
+from benchmarks.timing import Table, command_line
+from yolov8_uq import Predictor, load_model
+from yolov8_uq.commands.predict import PredictConfig, predict
+from yolov8_uq.structures import Samples
+from yolov8_uq.uncertainty.samplers import Sampler, as_sampler
+
+_FEW, _MANY = 100, 700
+
+
+class Replay(Sampler):
+    """Calls a real sampler once for each shape of batch, and then repeats what it gave."""
+
+    def __init__(self, real: Sampler) -> None:
+        super().__init__(real.spec, real.count, real.identity)
+        self.real, self.outputs = real, {}
+
+    def __deepcopy__(self, _: object) -> "Replay":
+        return self
+
+    def forward(self, images: Tensor, min_score: float, seeds: Sequence[int]) -> Samples:
+        if images.shape not in self.outputs:
+            self.outputs[images.shape] = self.real(images, min_score, seeds)
+        return self.outputs[images.shape]
+
+
+def main() -> None:
+    arguments = command_line(__doc__).parse_args()
+    table = Table("Batch size", "Boxes an image", "Main thread, ms an image", "All threads")
+    with tempfile.TemporaryDirectory() as folder:
+        inputs = Inputs(arguments.assets, Path(folder))
+        root = inputs.yolo_copy("coco-mini", "val", _MANY).parent
+        files = tuple(map(str, sorted(root.glob("images/val/*"))))
+        sampler = Replay(as_sampler(load_model(inputs.weights())))
+
+        @dataclass(frozen=True, kw_only=True)
+        class Config(PredictConfig):
+            def predictor(self) -> Predictor:
+                return Predictor(sampler, device=arguments.device, batch_size=self.batch_size)
+
+        def run(count: int, batch_size: int | None, pictures: bool = True) -> Tensor:
+            start = time.thread_time(), time.process_time()
+            options = dict(images=files[:count], batch_size=batch_size, pictures=pictures)
+            _, boxes = predict(Config(weights="", out=root / "out", **options))
+            seconds = time.thread_time() - start[0], time.process_time() - start[1]
+            return torch.tensor([boxes, 1e3 * seconds[0], 1e3 * seconds[1]])
+
+        for title, size in {"default": None, "32, as on a GPU": 32}.items():
+            for count in (_MANY, _FEW):  # so that the sampler has seen every shape
+                run(count, size, pictures=False)
+            few, many = run(_FEW, size), run(_MANY, size)
+            table.add(title, *((many - few) / (_MANY - _FEW)).tolist())
+
+
+if __name__ == "__main__":
+    main()
