@@ -59,6 +59,25 @@ def lively_model(seed=0, classes=("a", "b", "c"), **spec):
         return enliven(model)
 
 
+def find_blobs(images):
+    """A detector that is not ours: each patch of red or of green is an object."""
+    results = []
+    for red, green, _ in images.cpu().numpy():
+        _, patch, table, _ = cv2.connectedComponentsWithStats(
+            (abs(red - green) > 0.2).view(np.uint8)
+        )
+        large = [index for index in range(1, len(table)) if table[index, 4] > 12]
+        x, y, width, height, pixels = table[large].T
+        results.append(
+            {
+                "boxes": np.column_stack([x, y, x + width, y + height]),
+                "scores": pixels / (width * height),
+                "labels": [int((green - red)[patch == index].mean() > 0) for index in large],
+            }
+        )
+    return results
+
+
 def make_samples(rows, count):
     """Samples of one image from rows of (sample, box, class probabilities[, edge variances])."""
     probs = torch.tensor([row[2] for row in rows], dtype=torch.float32)

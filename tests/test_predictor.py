@@ -6,7 +6,16 @@ import torch
 from PIL import Image
 
 from tests.builders import assert_same_rows, blotches, lively_model
-from yolov8_uq import TTA, Ensemble, FusionConfig, InputError, MCDropout, Predictor, WeightDraws
+from yolov8_uq import (
+    TTA,
+    Ensemble,
+    ExternalDetector,
+    FusionConfig,
+    InputError,
+    MCDropout,
+    Predictor,
+    WeightDraws,
+)
 from yolov8_uq.uncertainty.rules import RULES
 
 ROUNDING = dict(rtol=1e-3, atol=1e-3)
@@ -115,3 +124,28 @@ def test_no_tensor_is_made_on_the_default_device(model, rule):
 def test_bad_images(model, image, message):
     with pytest.raises(InputError, match=message):
         Predictor(model)([image])
+
+
+def test_no_default_cap_costs_a_detection():
+    corners = torch.cartesian_prod(*[torch.arange(200.0) * 3] * 2)
+    boxes = torch.cat([corners, corners + 2], dim=1)
+    result = dict(boxes=boxes, scores=torch.full((40_000,), 0.5), labels=torch.zeros(40_000))
+    detector, image = ExternalDetector(lambda _: [result], ["dot"]), blotches(640, 640)
+    assert len(Predictor(detector)(image)[0]) == 40_000
+    assert len(Predictor(detector, max_boxes=300)(image)[0]) == 300
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_a_camera_is_answered_after_one_batch_and_may_reuse_its_buffer(model, batch_size):
+    taken, frame = [], blotches()
+
+    def camera():
+        for seed in range(6):
+            frame[:] = blotches(seed=seed)
+            taken.append(seed)
+            yield frame
+
+    predictor = Predictor(model, batch_size=batch_size)
+    for seed, found in enumerate(predictor.stream(camera())):
+        assert len(taken) <= seed + batch_size
+        assert_same_rows(in_place(found), predictor(blotches(seed=seed))[0], **ROUNDING)

@@ -10,7 +10,7 @@ from pycocotools.cocoeval import COCOeval
 from tests.builders import cluttered_scene, make_boxes, make_truth
 from yolov8_uq.metrics.average_precision import resampled_map
 from yolov8_uq.metrics.bootstrap import Bootstrap
-from yolov8_uq.metrics.coco_map import _results, coco_document, coco_map
+from yolov8_uq.metrics.coco_map import Caps, _results, coco_document, coco_map
 from yolov8_uq.ops.matching import Matcher
 
 BACKENDS = ["hotcoco", "pycocotools"]
@@ -72,3 +72,13 @@ def test_a_resample_s_map_is_that_of_the_data_set_it_stands_for(seed, monkeypatc
         theirs = coco_map(repeated(found, weights), repeated(truth, weights), 12, 4, "pycocotools")
         assert ours["map"][index] == pytest.approx(theirs["map"], abs=1e-9)
         assert ours["map50"][index] == pytest.approx(theirs["map50"], abs=1e-9)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_caps_grow_with_the_labels(backend):
+    corners = torch.cartesian_prod(*[torch.arange(12.0) * 20] * 2)
+    truth = make_truth(torch.cat([corners, corners + 15], dim=1))
+    perfect = make_boxes(truth.boxes, torch.linspace(0.9, 0.5, 144))
+    assert (Caps.of(truth[:33]), Caps.of(truth)) == ((300, 100), (600, 500))
+    assert coco_map(perfect, truth, 1, 1, backend)["map"] == pytest.approx(1)
+    assert resampled_map(perfect, truth, 1, Bootstrap(1, 0))["map"].item() == pytest.approx(1)

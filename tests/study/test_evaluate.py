@@ -1,17 +1,20 @@
 import shutil
 from dataclasses import replace
+from unittest import mock
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 
-from tests.builders import assert_same_rows, lively_model
-from yolov8_uq import InputError, save_model
+from tests.builders import assert_same_rows, find_blobs, lively_model
+from yolov8_uq import Ensemble, ExternalDetector, InputError, Predictor, predictor, save_model
 from yolov8_uq.data import chunks
 from yolov8_uq.data.corruptions import CLEAN
 from yolov8_uq.data.scenes import CLASSES
 from yolov8_uq.structures import Detections
-from yolov8_uq.study.config import StudyMethod
+from yolov8_uq.study.config import StudyConfig, StudyMethod
 from yolov8_uq.study.evaluate import evaluate
 from yolov8_uq.study.store import SampleStore
 from yolov8_uq.study.study import Study
@@ -160,3 +163,82 @@ def test_mistakes_stop_before_anything_is_written(config, members, tmp_path):
         with pytest.raises(InputError, match=message):
             evaluate(replace(config, methods={"m": method}))
     assert not config.out.exists()
+
+
+@pytest.fixture
+def small(config, members):
+    return replace(config, methods={}, weights=members, corruptions=(), resamples=9, max_boxes=5)
+
+
+def moved(function, field, change):
+    def edited(*arguments):
+        result = function(*arguments)
+        return replace(result, **{field: getattr(result, field) + change})
+
+    return edited
+
+
+@pytest.mark.parametrize(
+    ("place", "edit"),
+    [
+        ((Ensemble, "forward"), lambda f: moved(f, "boxes", 0.2)),
+        ((Ensemble, "forward"), lambda f: moved(f, "aleatoric_cov", 0.5)),
+        ((predictor, "fuse_by_label"), lambda f: moved(f, "scores", 0.01)),
+    ],
+)
+def test_an_edit_to_the_code_is_noticed_and_undoing_it_costs_nothing(small, passes, place, edit):
+    first = evaluate(small)
+    with mock.patch.object(*place, edit(getattr(*place))):
+        evaluate(small)
+        evaluate(small)
+    assert sum(passes) == 2 * 35
+    pd.testing.assert_frame_equal(evaluate(small), first)
+    assert sum(passes) == 2 * 35
+
+
+def test_methods_accumulate_by_name(small, members, passes, tmp_path):
+    first = evaluate(replace(small, name="pair", corruptions="pixelate", severities=1))
+    both = evaluate(replace(small, name="alone", weights=members[0]))
+    pd.testing.assert_frame_equal(both[both.method == "pair"], first)
+    assert both.groupby("method").corruption.nunique().to_dict() == {"pair": 2, "alone": 1}
+    paired = pd.read_csv(small.out / "comparisons.csv").query("method != other_method")
+    assert set(paired.corruption) == {"clean"}
+    assert sum(passes) == 3 * 35
+    again = evaluate(replace(small, name="alone", weights=members[1], resamples=5))
+    assert again.method.unique().tolist() == ["pair", "alone"]
+    assert again.value.tolist() != both.value.tolist()
+
+
+def test_other_pixels_of_equal_file_size_are_noticed(small, tmp_path):
+    small = replace(small, data=shutil.copytree(small.data, tmp_path / "data"))
+    evaluate(replace(small, name="before"))
+    shutil.copyfile(*(small.data / f"images/val/val000{index}.bmp" for index in (1, 2)))
+    with pytest.raises(InputError, match="has changed"):
+        Study.open(small.out)
+    assert set(evaluate(replace(small, name="after")).method) == {"after"}
+
+
+def test_a_large_image_is_corrupted_as_a_small_one_is(tmp_path):
+    detector, scores = ExternalDetector(find_blobs, CLASSES, image_size=640), []
+    for zoom in (1, 2):
+        (root := tmp_path / str(zoom)).mkdir()
+        pixels = np.zeros((480 * zoom, 640 * zoom, 3), np.uint8)
+        pixels[100 * zoom : 140 * zoom, 200 * zoom : 240 * zoom, 0] = 255
+        Image.fromarray(pixels).save(root / "a.png")
+        (root / "a.txt").write_text(f"0 {220 / 640} 0.25 {40 / 640} {40 / 480}")
+        (root / "data.yaml").write_text("val: .\nnames: [disc, square]")
+        config = StudyConfig(
+            data=root, out=tmp_path / f"out{zoom}", corruptions="motion_blur", severities=5
+        )
+        results = evaluate(config, predictors={"blobs": Predictor(detector)})
+        scores.append(results.query("severity == 5").set_index("metric").value)
+    assert scores[1]["map"] == scores[0]["map"] < 1
+    assert scores[1]["mean_diameter"] == pytest.approx(2 * scores[0]["mean_diameter"])
+
+
+def test_a_file_of_the_user_s_is_not_replaced(small):
+    small.out.mkdir()
+    (small.out / "results.csv").write_text("epoch,time\n")
+    with pytest.raises(InputError, match=r"results\.csv: was not written by"):
+        evaluate(small)
+    assert [file.name for file in small.out.iterdir()] == ["results.csv"]

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tests.builders import assert_same_rows, make_samples
 from yolov8_uq import FusionConfig
 from yolov8_uq.ops.boxes import iou
-from yolov8_uq.structures import Samples
-from yolov8_uq.uncertainty.fusion import cluster_faults, fuse
+from yolov8_uq.structures import FIELDS, Field, Samples
+from yolov8_uq.uncertainty.fusion import cluster_faults, fuse, fuse_by_label
 from yolov8_uq.uncertainty.rules import THESIS_FUSION as THESIS
 from yolov8_uq.uncertainty.rules import matching
 from yolov8_uq.uncertainty.suppression import suppress
@@ -159,3 +159,40 @@ def test_no_boxes(config):
     found = fuse(PAIR[:0], config, 0.25)
     assert found.epistemic_cov.shape == (0, 4, 4)
     assert found.class_probs.shape == (0, 2)
+
+
+@pytest.mark.parametrize("entropy", ["bernoulli", "softmax"])
+def test_a_miss_is_the_strongest_disagreement(entropy):
+    def disagreement(other):
+        samples = make_samples([(0, BOX, [0.9, 0.01]), (1, BOX, [other, 0.001])], 2)
+        return fuse(samples, FusionConfig(entropy=entropy), 0.25).epistemic_class.item()
+
+    assert disagreement(0.12) > disagreement(0.13) > 0
+    by_hand = h(0.45) + h(0.005) - (h(0.9) + h(0.01)) / 2 if entropy == "bernoulli" else log(2)
+    assert disagreement(0.12) == pytest.approx(by_hand, abs=1e-5)
+
+
+@given(candidates)
+def test_fusion_leaves_no_pair_that_nms_would_merge(rows):
+    samples = suppress(make_samples(rows, count=4), 0.1, 0.7)
+    config = FusionConfig(consensus=0)
+    for found in (fuse(samples, config, 0.01), fuse_by_label(samples, config)):
+        overlap = iou(found.boxes[:, None], found.boxes) * (found.labels[:, None] == found.labels)
+        assert (overlap.triu(1) <= 0.7).all()
+
+
+def test_boxes_that_averaging_moves_onto_each_other_become_one():
+    rows = [(0, BOX, [0.9, 0.0]), (0, [0, 0, 100, 90], [0.4, 0.5]), (1, BOX, [0.8, 0.0])]
+    rows += [(1, [0, 0, 100, 69], [0.6, 0.0])]
+    assert fuse(make_samples(rows, 2), DEFAULT, 0.25).scores.tolist() == pytest.approx([0.85])
+
+
+@pytest.mark.parametrize(("average", "expected"), [("mean", 2), ("amax", 3), ("strongest", 1)])
+def test_a_field_says_once_how_it_rescales_mirrors_and_averages(average, expected, monkeypatch):
+    monkeypatch.setitem(FIELDS, "reach", Field(edge_axes=1, px_power=1, average=average))
+    monkeypatch.setitem(FIELDS, "stride", Field(px_power=1))
+    samples = PAIR.with_fields(
+        reach=torch.tensor([[1.0, 0, 0, 0], [3, 0, 0, 0]]), stride=torch.ones(2)
+    )
+    found = fuse(samples.moved(torch.full((4,), 5.0), torch.zeros(())).mirrored(900), DEFAULT, 0.25)
+    assert (found.reach.tolist(), found.stride.tolist()) == ([[0, 0, 5 * expected, 0]], [5])

@@ -192,3 +192,54 @@ def test_synchronised_batchnorm_is_folded_too(model):
     expected = SinglePass(model)(IMAGES, 0.1, [0])
     torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
     assert_same_rows(SinglePass(model)(IMAGES, 0.1, [0]), expected)
+
+
+def test_members_must_share_their_image_size(model):
+    with pytest.raises(InputError, match="image size 256 and the first member at 96"):
+        Ensemble([model, lively_model(image_size=256)])
+
+
+@pytest.mark.parametrize("site", ["head", "head.boxes.0.second", "neck"])
+def test_dropout_added_after_training_changes_only_the_epistemic_uncertainty(model, site):
+    images = [blotches(seed=seed) for seed in range(2)]
+    sampler = TTA(MCDropout(model, site, 0.3, samples=5), flip=False, scales=[1])
+    assert (sampler.count, sampler.draws, sampler.has_epistemic) == (1, 5, True)
+    for found, plain in zip(Predictor(sampler)(images), Predictor(model)(images), strict=True):
+        for name in ("boxes", "scores", "labels", "class_probs", "aleatoric_cov"):
+            assert torch.equal(getattr(found, name), getattr(plain, name))
+        torch.testing.assert_close(
+            found.aleatoric_class + found.epistemic_class, plain.aleatoric_class
+        )
+        assert (found.epistemic_box > 0).any() if "." in site else (found.epistemic_box > 0).all()
+    strict, lenient = (Predictor(sampler, confidence=c)(images[0])[0] for c in (0.5, 0.1))
+    torch.testing.assert_close(strict.epistemic_cov, lenient.epistemic_cov[: len(strict)])
+
+
+@pytest.mark.parametrize(
+    ("site", "kind"), [("head", "element"), ("head", "channel"), ("neck", "element")]
+)
+@torch.no_grad()
+def test_the_spread_is_that_of_whole_passes_at_the_same_anchors(model, site, kind):
+    sampler = MCDropout(model, site, 0.1, samples=400, kind=kind)
+    ours = sampler(IMAGES, 0, [0])  # Every anchor, those on the border too.
+    model.set_dropout(sampler.spec.dropout)
+    for module in model.modules():
+        module.training = isinstance(module, Dropout)
+    with seeded(0):
+        middle = [x.expand(400, -1, -1, -1) for x in model.backbone(IMAGES)]
+        theirs = model.head(model.neck(*middle)).boxes_px().std(0)
+    ratio = (ours.epistemic_cov.diagonal(dim1=1, dim2=2).sqrt() / theirs).log()
+    assert ratio.mean().abs() < 0.04
+    assert ratio.std() < 0.15
+
+
+def test_a_model_is_sampled_in_full_only_with_the_dropout_that_it_was_trained_with():
+    model = lively_model(dropout=DropoutConfig(("head", "neck"), 0.1))
+    settings = (
+        {},
+        dict(site=("neck", "head")),
+        dict(p=0.3),
+        dict(p=0.3, mode="full"),
+        dict(mode="spread"),
+    )
+    assert [MCDropout(model, **own).count for own in settings] == [20, 20, 1, 20, 1]
