@@ -21,7 +21,7 @@ def atomic_path(path: Path, suffix: str = "") -> Iterator[Path]:
     partial = path.with_name(f".{short_name(path.name)}.partial{suffix}")
     try:
         yield partial
-        with partial.open("ab") as file:
+        with partial.open("r+b") as file:
             os.fsync(file.fileno())
         _guard(path, partial)
         partial.replace(path)

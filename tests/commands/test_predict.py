@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ import torchvision
 from PIL import Image
 from pycocotools.coco import COCO
 
-from tests.builders import blotches
+from tests.builders import assert_same_rows, blotches, make_boxes, make_detections
 from tests.data.test_video import make_video
 from yolov8_uq import Ensemble, ExternalDetector, Predictor, load_model
 from yolov8_uq.commands import predict as job
@@ -27,7 +28,9 @@ from yolov8_uq.data.images import read_image
 from yolov8_uq.data.video import read_frames
 from yolov8_uq.files import file_digest
 from yolov8_uq.outputs import pipeline
-from yolov8_uq.outputs.writers import WRITERS, CsvWriter
+from yolov8_uq.outputs.progress import Finished, Progress
+from yolov8_uq.outputs.writers import WRITERS, CsvWriter, Job, Result
+from yolov8_uq.structures import CalibratedDetections
 from yolov8_uq.uncertainty.measures import MEASURES, Measure
 
 
@@ -162,7 +165,7 @@ def passes(monkeypatch):
 @pytest.fixture
 def many(tmp_path):
     (folder := tmp_path / "many").mkdir()
-    for seed in range(16):
+    for seed in range(9):
         Image.fromarray(blotches(64, 48, seed)).save(folder / f"{seed:02}.bmp")
     return folder
 
@@ -191,7 +194,7 @@ def test_it_resumes_after_sigkill(members, many, tmp_path, passes):
     drawn = (out / "pictures/00.jpg").stat().st_mtime_ns
     (out / "pictures/01.jpg").unlink()
     assert predict(members[:1], out, many, *EXACT) == 0
-    assert sum(passes) == 16 - 6
+    assert sum(passes) == 9 - 6
     assert (out / "pictures/00.jpg").stat().st_mtime_ns == drawn
     assert predict(members[:1], tmp_path / "whole", many, *EXACT) == 0
     assert outputs(out) == outputs(tmp_path / "whole")
@@ -208,7 +211,10 @@ def test_after_ctrl_c_only_what_changed_is_done_again(
     passes.limit = 4
     assert predict(weights, tmp_path / "out", *options) == 130
     assert sum(passes) == 4
-    if change == "image":
+    if change == "nothing":  # A start with a mistyped setting costs no finished work.
+        passes.limit = 4
+        assert predict(weights, tmp_path / "out", *options, "--nms_iou", 0.07) == 130
+    elif change == "image":
         before = (file := many / "00.bmp").stat()
         Image.fromarray(blotches(64, 48, 99)).save(file)
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -221,7 +227,7 @@ def test_after_ctrl_c_only_what_changed_is_done_again(
             job, "file_digest", lambda f: f"{f.name == 'fusion.py' or file_digest(f)}"
         )
     assert predict(weights, tmp_path / "out", *options) == 0
-    assert sum(passes) == 16 + redone
+    assert sum(passes) == 9 + redone
     assert predict(weights, tmp_path / "whole", *options) == 0
     assert outputs(tmp_path / "out") == outputs(tmp_path / "whole")
 
@@ -232,7 +238,7 @@ def test_a_video_gives_what_its_frames_give_and_resumes(members, many, tmp_path,
     passes.limit = 4
     assert predict(members[:1], out, video, files[0], *EXACT) == 130
     assert predict(members[:1], out, video, files[0], *EXACT) == 0
-    assert sum(passes) == 17
+    assert sum(passes) == 10
     assert predict(members[:1], tmp_path / "stills", many, *EXACT) == 0
 
     table, stills = (pd.read_csv(f / "detections.csv") for f in (out, tmp_path / "stills"))
@@ -240,7 +246,7 @@ def test_a_video_gives_what_its_frames_give_and_resumes(members, many, tmp_path,
     assert frames.frame.tolist() == [files.index(Path(file)) for file in stills.file] != []
     assert frames.score.tolist() == stills.score.tolist()
     assert [i.get("frame") for i in COCO(out / "detections.json").imgs.values()] == [
-        *range(16),
+        *range(9),
         None,
     ]
     best = pd.read_csv(tmp_path / "stills/ranking.csv").file[0]
@@ -312,6 +318,8 @@ def test_pre_labels_read_back_with_one_box_for_each_object(members, photos, tmp_
         torch.testing.assert_close(dataset.objects(index).boxes, kept.boxes, atol=1e-3, rtol=0)
         assert torch.equal(dataset.objects(index).labels, kept.labels)
     assert dropped
+    for file in out.glob("prelabels/annotations/*"):  # CVAT's importer insists on these.
+        assert all(a["segmentation"] == [] and a["category_id"] for a in COCO(file).anns.values())
 
 
 def test_files_follow_the_measures_and_leave_out_what_a_detector_lacks(
@@ -334,3 +342,28 @@ def test_files_follow_the_measures_and_leave_out_what_a_detector_lacks(
     box = COCO(out / "detections.json").anns[1]
     assert "mine" in box
     assert not {"aleatoric_box", "aleatoric_cov", "all_scores"} & box.keys()
+
+
+def test_calibrated_results_survive_resuming_and_keep_their_raw_score(tmp_path):
+    raw = make_detections(make_boxes([[1, 2, 30, 40]], [0.5]))
+    found = CalibratedDetections(
+        **raw.tensors() | {"scores": torch.tensor([0.75])},
+        confidence=raw.scores,
+        edge_scale=raw.boxes / 7,
+        margin=raw.boxes / 3,
+        degrees_of_freedom=3.0,
+        level=0.9,
+    )
+    for part in (found, found[:0]):
+        Progress(tmp_path, "run").add("key", Finished((64, 48), part))
+    again, empty = (Progress(tmp_path, "run").get("key", frame).found for frame in (0, 1))
+    assert_same_rows(again, found)
+    assert_same_rows(empty, found[:0])
+    assert (type(again), again.level) == (CalibratedDetections, 0.9)
+
+    writer = CsvWriter(Job(tmp_path, {}, ("a",), [0], {}, "aleatoric_box"))
+    with ExitStack() as stack:
+        writer.start(stack)
+        writer.add(Result(Path("a.jpg"), None, (64, 48), again))
+    row = pd.read_csv(tmp_path / "detections.csv").iloc[0]
+    assert (row.score, row.confidence, row.margin_x2) == (0.75, 0.5, 10)

@@ -107,13 +107,14 @@ def predict(config: PredictConfig) -> tuple[int, int]:
             f"left out {len(failures)} of {len(files)} files; the rest are in {config.out}. "
             f"The first: {failures and failures[0]}",
         )
-        progress.file.unlink()
+        progress.clear()
     return pipeline.images, pipeline.detections
 
 
 def find_inputs(patterns: tuple[str, ...]) -> list[Path]:
     """Each image and video once, in the order given, but nothing that we have drawn."""
     found: dict[Path, Path] = {}
+    real_folder, record = cache(Path.resolve), cache(Record)
     for pattern in patterns:
         path = Path(pattern)
         if path.is_dir():
@@ -125,8 +126,10 @@ def find_inputs(patterns: tuple[str, ...]) -> list[Path]:
         files = [Path(name) for name in names if is_image(name) or is_video(Path(name))]
         files = [path] if path.is_file() else files
         require(files, f"{pattern}: no images found")
-        found |= {file.resolve(): file for file in files}
-    record = cache(Record)
+        for file in files:
+            found[file.resolve() if file.is_symlink() else real_folder(file.parent) / file.name] = (
+                file
+            )
 
     def is_drawing(file: Path) -> bool:
         kind = file.parent.name

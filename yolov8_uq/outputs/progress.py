@@ -30,8 +30,6 @@ class Progress:
 
     def __init__(self, folder: Path, identity: str) -> None:
         self.file = folder / f"progress-{identity}"
-        for other in set(folder.glob("progress-*")) - {self.file}:
-            other.unlink()
         self._starts: dict[str, array[int]] = defaultdict(lambda: array("q"))
         if self.file.exists():
             with self.file.open("r+b") as file:
@@ -55,6 +53,11 @@ class Progress:
         line = f"{key} {json.dumps(finished, default=_encode)}\n".encode()
         with self.file.open("ab") as file:
             file.write(_checksum(line) + line)
+
+    def clear(self) -> None:
+        """Forget this run, and the unfinished ones with other settings that it replaces."""
+        for file in self.file.parent.glob("progress-*"):
+            file.unlink()
 
 
 def _checksum(line: bytes) -> bytes:

@@ -11,6 +11,7 @@ import shutil
 import tempfile
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -34,6 +35,7 @@ _EDGES = ("x1", "y1", "x2", "y2")
 _SAME_OBJECT_IOU = 0.7
 
 Id = int | str
+_Columns = Mapping[str, Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -158,13 +160,13 @@ class CocoWriter(Writer):
         image = {"file_name": str(result.file), "frame": result.frame}
         self.write(result, self.job.image_ids.get(result.file), image, _summary(found) | more)
 
-    def write(self, result: Result, id: Id | None, image: dict[str, Any], more: Any) -> None:
+    def write(self, result: Result, id: Id | None, image: dict[str, Any], more: _Columns) -> None:
         found, (width, height) = result.found, result.size
         self.number += 1
         id = self.number if id is None else id
         image = _known(dict(id=id, **image, width=width, height=height))
         self.images.write((", " if self.number > 1 else "") + json.dumps(image))
-        rows = _rows({"bbox": to_corner_and_size(found.boxes), "area": area(found.boxes)} | more)
+        rows = _rows({"bbox": to_corner_and_size(found.boxes), "area": area(found.boxes), **more})
         for label, row in zip(found.labels.tolist(), rows, strict=True):
             ids = dict(id=self.rows + 1, image_id=id, category_id=self.ids[label], iscrowd=0)
             self._list_item(ids | row)
@@ -227,7 +229,7 @@ class Rvc1Writer(Writer):
 
 
 class CocoLabelsWriter(CocoWriter):
-    """Pre-labels for CVAT and Label Studio. CVAT reads category 0 as "no label"."""
+    """Pre-labels for CVAT and Label Studio. CVAT needs `segmentation`, and category ids from 1."""
 
     file_name = "prelabels/annotations/instances_default.json"
 
@@ -240,7 +242,9 @@ class CocoLabelsWriter(CocoWriter):
 
     def add(self, result: Result) -> None:
         image = {"file_name": self.names[result.file].as_posix()}
-        self.write(result._replace(found=_one_box_each(result.found)), None, image, {})
+        found = _one_box_each(result.found)
+        no_masks = {"segmentation": torch.empty(len(found), 0)}
+        self.write(result._replace(found=found), None, image, no_masks)
 
 
 class YoloLabelsWriter(Writer):
@@ -292,7 +296,7 @@ def _summary(found: Detections) -> dict[str, Tensor]:
     return {"score": found.scores, **raw, "support": found.support, **measures}
 
 
-def _rows(columns: dict[str, Any]) -> list[dict[str, Any]]:
+def _rows(columns: _Columns) -> list[dict[str, Any]]:
     lists = {name: _plain(column) for name, column in columns.items() if column is not None}
     return [_known(dict(zip(lists, row, strict=True))) for row in zip(*lists.values(), strict=True)]
 
