@@ -42,7 +42,7 @@ class Replay(Sampler):
 
 def main() -> None:
     arguments = command_line(__doc__).parse_args()
-    table = Table("Batch size", "Boxes an image", "Main thread, ms an image", "All threads")
+    table = Table("Boxes an image", "Main thread, ms an image", "All threads")
     with tempfile.TemporaryDirectory() as folder:
         inputs = Inputs(arguments.assets, Path(folder))
         root = inputs.yolo_copy("coco-mini", "val", _MANY).parent
@@ -52,20 +52,19 @@ def main() -> None:
         @dataclass(frozen=True, kw_only=True)
         class Config(PredictConfig):
             def predictor(self) -> Predictor:
-                return Predictor(sampler, device=arguments.device, batch_size=self.batch_size)
+                return Predictor(sampler, device=arguments.device)
 
-        def run(count: int, batch_size: int | None, pictures: bool = True) -> Tensor:
+        def run(count: int, pictures: bool = True) -> Tensor:
             start = time.thread_time(), time.process_time()
-            options = dict(images=files[:count], batch_size=batch_size, pictures=pictures)
+            options = dict(images=files[:count], pictures=pictures)
             _, boxes = predict(Config(weights="", out=root / "out", **options))
             seconds = time.thread_time() - start[0], time.process_time() - start[1]
             return torch.tensor([boxes, 1e3 * seconds[0], 1e3 * seconds[1]])
 
-        for title, size in {"default": None, "32, as on a GPU": 32}.items():
-            for count in (_MANY, _FEW):  # so that the sampler has seen every shape
-                run(count, size, pictures=False)
-            few, many = run(_FEW, size), run(_MANY, size)
-            table.add(title, *((many - few) / (_MANY - _FEW)).tolist())
+        for count in (_MANY, _FEW):  # so that the sampler has seen every shape
+            run(count, pictures=False)
+        few, many = run(_FEW), run(_MANY)
+        table.add(*((many - few) / (_MANY - _FEW)).tolist())
 
 
 if __name__ == "__main__":
