@@ -6,6 +6,7 @@ precision: auto
 methods:
   single: {weights: runs/coco/aleatoric}
   head_dropout: {weights: runs/coco/tuned}
+  control: {weights: runs/coco/control}
   last_layer_repulsive: {weights: runs/coco/last_layer_repulsive}
   last_layer_vi: {weights: runs/coco/last_layer_vi}
   swag: {weights: runs/coco/swag}

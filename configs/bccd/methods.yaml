@@ -7,6 +7,7 @@ methods:
   single: {weights: runs/bccd/five/member_0}
   ensemble: {weights: runs/bccd/five}
   head_dropout: {weights: runs/bccd/head_0.1}
+  control: {weights: runs/bccd/control}
   last_layer_ensemble: {weights: runs/bccd/last_layer_ensemble}
   last_layer_repulsive: {weights: runs/bccd/last_layer_repulsive}
   last_layer_vi: {weights: runs/bccd/last_layer_vi}
