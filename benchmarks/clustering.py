@@ -1,4 +1,4 @@
-"""`cluster_boxes` on 5,000 images, beside a union-find in Python and SciPy on each image.
+"""Clustering: its worst cases, and 5,000 images beside a union-find in Python and SciPy.
 
 python -m benchmarks.clustering [--device cuda]
 
@@ -13,10 +13,15 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from benchmarks.timing import Table, command_line, seconds
+from benchmarks.timing import Table, command_line, peak_megabytes, seconds
 from yolov8_uq import cluster_boxes
+from yolov8_uq.ops.boxes import edge_sides, from_xywh
+from yolov8_uq.structures import Samples
+from yolov8_uq.uncertainty.fusion import fuse
+from yolov8_uq.uncertainty.rules import FusionConfig
 
 IMAGES, SAMPLES, THRESHOLD = 5000, 20, 0.5
+WORST = 50_000
 _EVERY = 50
 
 
@@ -53,6 +58,42 @@ def sampled_boxes(objects: np.ndarray, seed: int = 0) -> Scene:
 def long_tailed(images: int) -> np.ndarray:
     """Objects in each image, such that 20 samples give about 140 boxes."""
     return np.random.default_rng(0).geometric(1 / 7.8, images)
+
+
+def worst_cases(count: int) -> dict[str, Tensor]:
+    """Shapes of `count` boxes in one image, each hard for some way of finding pairs."""
+    generator = torch.Generator().manual_seed(0)
+    place, size = torch.rand(2, count, 2, generator=generator)
+    step = 2.0 * torch.randperm(count, generator=generator)[:, None]
+    odd, square = step % 4 > 0, torch.full((count, 2), 10.0)
+    across, down = step * torch.tensor([1, 0]), step * torch.tensor([0, 1])
+    centres_and_sides = {
+        "Heap of varied sizes": (640 * place, 10 + 300 * size),
+        "Nested, about one centre": (20 * place, 10 + 600 * size),
+        "Two heaps, one inside the other": (50 * place, 100 + 100 * odd + 20 * size),
+        "Horizontal chain": (across / 2, square),
+        "Vertical chain": (down / 2 + place / 2, square),
+        "Diagonal chain": ((across + down) / 4, square),
+        "Two chains that cross": ((across - count * torch.eye(2)[0]).where(odd, down) / 2, square),
+    }
+    return {name: from_xywh(torch.cat(parts, dim=1)) for name, parts in centres_and_sides.items()}
+
+
+def weak_boxes(count: int, places: int = 2000) -> Samples:
+    """One image at confidence 0: each of `count` samples has a weak box at every place."""
+    generator = torch.Generator().manual_seed(0)
+    place, size = torch.rand(2, places, 2, generator=generator)
+    boxes = from_xywh(torch.cat([640 * place, 20 + 200 * size], dim=1)).repeat(count, 1)
+    boxes += edge_sides(boxes) * torch.randn(boxes.shape, generator=generator) / 25
+    row, scores = torch.arange(len(boxes)), torch.rand(len(boxes), generator=generator) / 100
+    return Samples(
+        image=row * 0,
+        boxes=boxes,
+        labels=row % places % 3,
+        scores=scores,
+        sample=row // places,
+        count=count,
+    )
 
 
 def python_union_find(boxes: list[list[float]]) -> list[int]:
@@ -101,8 +142,23 @@ def compare(name: str, objects: np.ndarray, device: str, table: Table) -> None:
     table.add(title, 1000 * ours, 1000 * python, python / ours, 1000 * scipy, scipy / ours)
 
 
+def time_worst_cases(device: str) -> None:
+    table = Table(f"{WORST:,} boxes in one image", "Clusters", "Seconds")
+    for name, boxes in worst_cases(WORST).items():
+        work = partial(cluster_boxes, boxes.to(device), torch.zeros(WORST, device=device).long())
+        table.add(name, int(work().max()) + 1, seconds(work))
+    print(f"\nPeak memory of the whole process so far: {peak_megabytes():,} MB\n")
+    table = Table("Samples at confidence 0", "Boxes", "Seconds to fuse", "For each box, µs")
+    for count in (10, 20, 100, 200):
+        samples = weak_boxes(count).to(device)
+        time = seconds(partial(fuse, samples, FusionConfig(), 0))
+        table.add(count, len(samples), time, 1e6 * time / len(samples))
+
+
 def main() -> None:
     device = command_line(__doc__).parse_args().device
+    time_worst_cases(device)  # First, for the peak to be theirs.
+    print()
     table = Table("Boxes an image", "Ours, ms", "Python", "Ratio", "`box_iou` and SciPy", "Ratio")
     compare("on average, long-tailed", long_tailed(IMAGES), device, table)
     compare("each", np.full(IMAGES, 22), device, table)

@@ -17,6 +17,7 @@ from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.metrics.coco_map import coco_map
 from yolov8_uq.ops.boxes import clip
 from yolov8_uq.ops.groups import top_within
+from yolov8_uq.ops.overlaps import join_pairs, overlaps_within
 from yolov8_uq.structures import Boxes, Samples
 from yolov8_uq.uncertainty import rules
 from yolov8_uq.uncertainty.samplers import Sampler
@@ -24,7 +25,11 @@ from yolov8_uq.uncertainty.samplers import Sampler
 
 def mutual_best(samples: Samples, group: Tensor, iou_threshold: float) -> Tensor:
     """Union-find over pairs in which each box is the other's best match in its sample."""
-    a, b, affinity = rules.links(samples, group, iou_threshold)
+    a, b, overlap = join_pairs(overlaps_within(samples.boxes, group, iou_threshold), samples.scores)
+    same_label = samples.labels[a] == samples.labels[b]
+    fits = same_label | (overlap >= rules.OTHER_LABEL_IOU)
+    keep = fits & (samples.sample[a] != samples.sample[b])
+    a, b, affinity = a[keep], b[keep], (overlap + same_label)[keep]
     votes = torch.zeros(len(a))
     slots = torch.cat([a, b]) * samples.count + samples.sample[torch.cat([b, a])]
     chosen = top_within(slots, affinity.repeat(2), 1)

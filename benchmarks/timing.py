@@ -3,6 +3,7 @@
 import argparse
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -44,6 +45,14 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
         work()
         times.append(now() - start)
     return statistics.median(times)
+
+
+def peak_megabytes() -> int:
+    """The most memory that this process has held, on Linux or macOS."""
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak // (10**6 if sys.platform == "darwin" else 10**3)
 
 
 class Table:

@@ -2,7 +2,7 @@
 
 Samples of one object overlap each other nearly all, so a few of the pairs already join most of
 them. What is left is to prove, from their hulls, that most of those pieces cannot touch, and to
-try every pair only in the others. The result is exact.
+search for pairs only in the others. The result is exact.
 """
 
 from itertools import pairwise
@@ -17,6 +17,7 @@ from yolov8_uq.ops.overlaps import join_pairs, overlaps_within
 from yolov8_uq.tuning import tuning
 
 _LOOK_BACK = 4
+_MOST_HULLS = 256  # of one image are compared, since all of them may overlap
 
 
 @torch.no_grad()
@@ -50,20 +51,24 @@ def cluster_boxes(boxes: Tensor, image_index: Tensor, iou_threshold: float = 0.5
 def _components(boxes: Tensor, image: Tensor, iou_threshold: float) -> tuple[Tensor, int]:
     """The cluster of each box, and how many there are. Boxes are sorted by image and left edge."""
     piece, roots = _number(_join_neighbours(boxes, image, iou_threshold))
-    a, b = _may_touch(boxes, piece, image[roots], iou_threshold)
+    image = image[roots]
+    first = torch.searchsorted(image, image)
+    crowded = torch.searchsorted(image, image, right=True) - first > _MOST_HULLS
+    alone = torch.arange(len(roots), device=boxes.device)
+    a, b = _may_touch(boxes, piece, alone.where(crowded, first), iou_threshold)
 
-    parent = torch.arange(len(roots), device=boxes.device)
+    parent = alone.clone()
     touch = iou(boxes[roots[a]], boxes[roots[b]]) >= iou_threshold
     _unite(parent, a[touch], b[touch])
     open_pairs = parent[a] != parent[b]
     a, b = a[open_pairs], b[open_pairs]
 
-    dispute = torch.arange(len(roots), device=boxes.device)
+    dispute = first.where(crowded, alone)
     _unite(dispute, a, b)
-    disputed = torch.zeros_like(dispute, dtype=torch.bool).index_fill_(0, torch.cat([a, b]), True)
+    disputed = crowded.index_fill(0, torch.cat([a, b]), True)
     rows = disputed.index_select(0, piece).nonzero()[:, 0]
     own = piece[rows]
-    for i, j, _ in overlaps_within(boxes[rows], dispute[own], iou_threshold):
+    for i, j, _ in overlaps_within(boxes[rows], dispute[own], iou_threshold, lambda: parent[own]):
         _unite(parent, own.index_select(0, i), own.index_select(0, j))
     cluster, leaders = _number(parent)
     return cluster.index_select(0, piece), len(leaders)
@@ -80,17 +85,17 @@ def _join_neighbours(boxes: Tensor, image: Tensor, threshold: float) -> Tensor:
 
 
 def _may_touch(
-    boxes: Tensor, piece: Tensor, image: Tensor, threshold: float
+    boxes: Tensor, piece: Tensor, group: Tensor, threshold: float
 ) -> tuple[Tensor, Tensor]:
-    """The pairs of pieces whose hulls share enough of the smallest box of each."""
+    """The pairs of pieces in a group whose hulls share enough of the smallest box of each."""
     flip = boxes.new_tensor([1, 1, -1, -1])
     least = [
-        column.new_full(image.shape, torch.inf).scatter_reduce_(0, piece, column, "amin")
+        column.new_full(group.shape, torch.inf).scatter_reduce_(0, piece, column, "amin")
         for column in (*(boxes * flip).T, area(boxes))
     ]
     hulls, smallest = torch.stack(least[:4], dim=1) * flip, least[4]
     pairs = []
-    for a, b, overlap in overlaps_within(hulls, image, torch.finfo(boxes.dtype).tiny):
+    for a, b, overlap in overlaps_within(hulls, group, torch.finfo(boxes.dtype).tiny):
         needed = torch.maximum(smallest[a], smallest[b]) * (threshold * 0.999)  # for rounding
         keep = intersection(hulls[a], hulls[b]) >= needed
         pairs.append((a[keep], b[keep], overlap[keep]))

@@ -13,6 +13,7 @@ from yolov8_uq.ops.overlaps import join_pairs, overlaps_between
 from yolov8_uq.ops.rows import Rows
 
 CORRECT_IOU = 0.5
+_ANY_IOU = 1e-12
 
 
 class _Objects(Protocol):
@@ -54,7 +55,7 @@ class Matcher:
     It keeps the pairs with an IoU of at least `min_iou`, by default all that overlap.
     """
 
-    def __init__(self, found: _Detected, truth: _Labelled, min_iou: float = 1e-12) -> None:
+    def __init__(self, found: _Detected, truth: _Labelled, min_iou: float = _ANY_IOU) -> None:
         self.detections, self.objects = len(found), len(truth)
         self._groups = found_group, truth_group = [r.image << 20 | r.labels for r in (found, truth)]
         # Strong detections come first, and so do late objects, to which COCO gives ties.
@@ -63,16 +64,18 @@ class Matcher:
         boxes, objects = found.boxes.double(), truth.boxes.double()
 
         def pairs(targets: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
-            groups = found_group[self._ranked], truth_group[targets]
-            pieces = overlaps_between(boxes[self._ranked], objects[targets], *groups, threshold)
+            rows = self._ranked[torch.isin(found_group[self._ranked], truth_group[targets])]
+            groups = found_group[rows], truth_group[targets]
+            pieces = overlaps_between(boxes[rows], objects[targets], *groups, threshold)
             i, j, overlap = join_pairs(pieces, boxes)
-            return self._ranked[i], targets[j], overlap
+            order = (i * len(targets) + j).argsort()
+            return rows[i[order]], targets[j[order]], overlap[order]
 
         self.detection, self.target, self.overlap = pairs(self._single, min_iou)
-        detection, crowd, _ = pairs(truth.crowd.nonzero()[:, 0], 0)
+        detection, crowd, _ = pairs(truth.crowd.nonzero()[:, 0], _ANY_IOU)
         inside = intersection(boxes[detection], objects[crowd]) / area(boxes[detection])
-        self.in_crowd = boxes.new_full((len(found),), -1)
-        self.in_crowd.scatter_reduce_(0, detection, inside.nan_to_num(0), "amax")
+        self.in_crowd = torch.isin(found_group, truth_group[truth.crowd]).double() - 1
+        self.in_crowd.scatter_reduce_(0, detection, inside, "amax")
 
     def at(self, threshold: float) -> Matches:
         """The matches when an IoU of at least `threshold` is needed."""

@@ -14,9 +14,10 @@ from torch import Tensor
 from yolov8_uq.errors import require
 from yolov8_uq.ops.boxes import Coordinates
 from yolov8_uq.ops.clustering import cluster_boxes
-from yolov8_uq.ops.groups import top_within
-from yolov8_uq.ops.overlaps import join_pairs, overlaps_within
+from yolov8_uq.ops.groups import pack, top_within
+from yolov8_uq.ops.overlaps import Pairs, join_pairs, overlaps_between, overlaps_within
 from yolov8_uq.structures import Samples
+from yolov8_uq.tuning import tuning
 from yolov8_uq.uncertainty.bayesod import merge_anchors
 from yolov8_uq.uncertainty.suppression import Merge
 
@@ -36,38 +37,85 @@ def matching(samples: Samples, group: Tensor, iou_threshold: float) -> Tensor:
     All boxes that no stronger free box overlaps lead in the same round, so a few rounds serve
     any number of images.
     """
-    strong, weak, affinity = links(samples, group, iou_threshold)
+    links = Links(samples, group, iou_threshold)
     row = torch.arange(len(samples), device=group.device)
-    leader = row.clone()
-    while len(strong):
-        free = torch.ones_like(row, dtype=torch.bool)
+    leader, free = row.clone(), torch.ones_like(row, dtype=torch.bool)
+    while len(links.strong):
+        strong, weak, affinity = links.strong, links.weak, links.affinity
         leads = free.index_fill(0, weak, False)
-        offers = leads[strong].nonzero()[:, 0]
+        offers = leads.index_select(0, strong).nonzero()[:, 0]
+        offers = offers[links.place[strong[offers]].argsort()]
         offers = offers[top_within(weak[offers], affinity[offers], 1)]
         slot = strong[offers] * samples.count + samples.sample[weak[offers]]
         offers = offers[top_within(slot, affinity[offers], 1)]
         leader[weak[offers]] = strong[offers]
-
-        free = (~leads).index_fill_(0, weak[offers], False)
-        rest = (free[strong] & free[weak]).nonzero()[:, 0]
-        strong, weak, affinity = strong[rest], weak[rest], affinity[rest]
+        free = (free & ~leads).index_fill_(0, weak[offers], False)
+        links.restrict(free)
     return (leader == row).cumsum(0)[leader] - 1
 
 
-def links(samples: Samples, group: Tensor, threshold: float) -> tuple[Tensor, ...]:
-    """All pairs that could be one object: the stronger box, the weaker, and how well they fit."""
-    links = []
-    for i, j, overlap in overlaps_within(samples.boxes, group, threshold):
-        (sample_i, sample_j), (label_i, label_j), (score_i, score_j) = (
-            (column.index_select(0, i), column.index_select(0, j))
-            for column in (samples.sample, samples.labels, samples.scores)
-        )
-        same_label = label_i == label_j
-        possible = (sample_i != sample_j) & (same_label | (overlap >= OTHER_LABEL_IOU))
-        keep, first = possible.nonzero()[:, 0], score_i >= score_j
-        columns = i.where(first, j), j.where(first, i), overlap + same_label
-        links.append(tuple(column.index_select(0, keep) for column in columns))
-    return join_pairs(links, samples.scores)
+class Links:
+    """Pairs that could be one object: the `strong` box, the `weak`, and their `affinity`.
+
+    All pairs would be quadratic in the samples, and one link is enough to show that a box does not
+    lead. So a large input is linked within bands of two samples, the winners within bands of four,
+    and so on. Only the last winners are linked with all boxes.
+    """
+
+    def __init__(self, samples: Samples, group: Tensor, threshold: float) -> None:
+        self.samples, self.group, self.threshold = samples, group, threshold
+        self.place = pack(group, samples.boxes[:, 0]).argsort(stable=True).argsort()
+        """[N] from left to right. The box on the left wins a tie."""
+        self._strength = (pack(group * 0, samples.scores) << 32) - self.place
+        self._complete = torch.zeros_like(group, dtype=torch.bool)  # all its links are listed
+        self.strong, self.weak, self.affinity = join_pairs([], samples.scores)
+        row = torch.arange(len(samples), device=group.device)
+        self._all = len(samples) * samples.count <= tuning(group.device).box_pairs
+        if self._all:
+            self._add(overlaps_within(samples.boxes, group, threshold), row, row)
+        else:
+            self._search(~self._complete)
+
+    def restrict(self, free: Tensor) -> None:
+        """Keep to the links between `free` boxes."""
+        rest = (free.index_select(0, self.strong) & free.index_select(0, self.weak)).nonzero()[:, 0]
+        columns = self.strong, self.weak, self.affinity
+        self.strong, self.weak, self.affinity = (c.index_select(0, rest) for c in columns)
+        if not self._all:
+            self._search(free)
+
+    def _search(self, free: Tensor) -> None:
+        """List all links of the free boxes that lead, and at least one to each other free box."""
+        boxes, group, sample, band = self.samples.boxes, self.group, self.samples.sample, 1
+        rows = self._winners(free)
+        while band < self.samples.count:
+            band *= 2
+            key = group[rows] * self.samples.count + sample[rows] // band
+            bands = key.unique(return_inverse=True)[1]
+            self._add(overlaps_within(boxes[rows], bands, self.threshold), rows, rows)
+            rows = self._winners(free)
+        rest = free.nonzero()[:, 0]
+        pairs = overlaps_between(boxes[rows], boxes[rest], group[rows], group[rest], self.threshold)
+        self._add(pairs, rows, rest)
+        self._complete[rows] = True
+
+    def _winners(self, free: Tensor) -> Tensor:
+        return (free & ~self._complete).index_fill_(0, self.weak, False).nonzero()[:, 0]
+
+    def _add(self, pairs: Pairs, i_rows: Tensor, j_rows: Tensor) -> None:
+        links: list[tuple[Tensor, ...]] = [(self.strong, self.weak, self.affinity)]
+        for i, j, overlap in pairs:
+            i, j = i_rows.index_select(0, i), j_rows.index_select(0, j)
+            (sample_i, sample_j), (label_i, label_j), (strength_i, strength_j) = (
+                (column.index_select(0, i), column.index_select(0, j))
+                for column in (self.samples.sample, self.samples.labels, self._strength)
+            )
+            same_label = label_i == label_j
+            possible = (sample_i != sample_j) & (same_label | (overlap >= OTHER_LABEL_IOU))
+            keep, first = possible.nonzero()[:, 0], strength_i > strength_j
+            columns = i.where(first, j), j.where(first, i), overlap + same_label
+            links.append(tuple(column.index_select(0, keep) for column in columns))
+        self.strong, self.weak, self.affinity = join_pairs(links, self.affinity)
 
 
 class Rule(NamedTuple):
