@@ -1,7 +1,6 @@
 """The kernels that `--compile` makes of dropout on a GPU, built here without one."""
 
 import runpy
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -13,16 +12,14 @@ from yolov8_uq.model.dropout import KINDS
 
 triton = pytest.importorskip("triton", reason="only CUDA builds of torch have Triton")
 
-H100 = SimpleNamespace(
-    name="H100",
-    major=9,
-    minor=0,
-    multi_processor_count=132,
-    regs_per_multiprocessor=65536,
-    max_threads_per_multi_processor=2048,
-    max_threads_per_block=1024,
-    warp_size=32,
-)
+H100 = {
+    "cc": 90,
+    "major": 9,
+    "multi_processor_count": 132,
+    "regs_per_multiprocessor": 65536,
+    "max_threads_per_multi_processor": 2048,
+    "warp_size": 32,
+}
 
 
 def inductor_kernels(function):
@@ -47,17 +44,22 @@ def inductor_kernels(function):
 
 @pytest.fixture
 def imagined_h100(tmp_path, monkeypatch):
+    from torch._inductor.runtime.hints import DeviceProperties
+
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     without_tuning = dict.fromkeys(
         ("pointwise", "reduction", "persistent_reduction"),
         lambda **options: lambda kernel: (kernel, options["triton_meta"]),
     )
     with (
-        mock.patch("torch.cuda.get_device_properties", return_value=H100),
+        mock.patch.object(
+            DeviceProperties, "create", return_value=DeviceProperties("cuda", 0, **H100)
+        ),
         mock.patch("torch._inductor.scheduler.has_triton", return_value=True),
         mock.patch("torch.utils._triton.triton_hash_with_backend", return_value=""),
         mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu"),
         mock.patch.multiple("torch._inductor.runtime.triton_heuristics", **without_tuning),
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
     ):
         yield
 
