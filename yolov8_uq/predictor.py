@@ -31,7 +31,7 @@ from yolov8_uq.process import exact_float32, reusing_freed_memory
 from yolov8_uq.seeding import derive_seed
 from yolov8_uq.settings import part_of
 from yolov8_uq.structures import Boxes, Detections, Samples
-from yolov8_uq.tuning import tuning
+from yolov8_uq.tuning import tuning, upload
 from yolov8_uq.uncertainty.fusion import NMS_IOU, fuse, fuse_by_label
 from yolov8_uq.uncertainty.methods import MethodConfig, build_sampler
 from yolov8_uq.uncertainty.rules import RULES, FusionConfig
@@ -165,7 +165,7 @@ class Predictor:
         for window in self._windows(sources):
             found = self._detect(window)
             found = replace(found, image=found.image + first)
-            yield from (found[rows] for rows in found.image_slices(first, first + len(window)))
+            yield from found.by_image(first, first + len(window))
             first += len(window)
 
     def prepare(self, image: Input, size: tuple[int, int] | None = None) -> Prepared:
@@ -187,7 +187,7 @@ class Predictor:
         config, prepared = self.config, list(map(self.prepare, images))
         threshold = config.sample_threshold(self.calibration)
         lowest = min(threshold, MAP_CONFIDENCE) if map_boxes else threshold
-        sizes, samples, ranked = _sizes(prepared).to(self.device), [], []
+        sizes, samples, ranked = upload(_sizes(prepared), self.device), [], []
         for candidates in self._candidates(prepared, lowest):
             samples.append(self._suppress(candidates, threshold, sizes, config.max_boxes))
             if map_boxes:
@@ -239,7 +239,7 @@ class Predictor:
             while indices := list(islice(waiting, self.batch_size)):
                 batch = [images[index] for index in indices]
                 pixels = torch.from_numpy(np.stack([image.letterboxed for image in batch]))
-                inputs = network_input(pixels.to(self.device), self.dtype)
+                inputs = network_input(upload(pixels, self.device), self.dtype)
                 found = self.sampler(inputs, min_score, [image.seed for image in batch])
                 yield _to_original(found, indices, [image.fit for image in batch])
 
@@ -288,8 +288,7 @@ def _sizes(images: Sequence[Prepared]) -> Tensor:
 
 
 def _to_original(found: Samples, indices: list[int], fits: list[Letterbox]) -> Samples:
-    offset = found.boxes.new_tensor([fit.offset * 2 for fit in fits])[found.image]
-    gain = found.boxes.new_tensor([fit.gain * 2 for fit in fits])[found.image]
-    return replace(
-        found.moved(1 / gain, -offset / gain), image=found.image.new_tensor(indices)[found.image]
-    )
+    device, table = found.image.device, [(fit.offset * 2, fit.gain * 2) for fit in fits]
+    offset, gain = upload(table, device, found.boxes.dtype)[found.image].unbind(1)
+    image = upload(indices, device)[found.image]
+    return replace(found.moved(1 / gain, -offset / gain), image=image)

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from yolov8_uq.ops.rows import Rows
+from yolov8_uq.tuning import upload
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,12 @@ class Targets(Rows):
         """The rows of each image from `start` up to `stop`; an image without any has none."""
         images = torch.arange(start, stop + 1, device=self.image.device)
         return [slice(*ends) for ends in pairwise(torch.searchsorted(self.image, images).tolist())]
+
+    def by_image(self, start: int, stop: int) -> list[Self]:
+        """The rows at `image_slices`, which must cover them all."""
+        sizes = [rows.stop - rows.start for rows in self.image_slices(start, stop)]
+        columns = {name: values.split(sizes) for name, values in self.tensors().items()}
+        return [replace(self, **{n: c[i] for n, c in columns.items()}) for i in range(len(sizes))]
 
     def renumbered(self, numbers: Tensor) -> Self:
         """The rows on the device of `numbers`, with image i as image numbers[i]."""
@@ -211,7 +218,8 @@ class Samples(OpenBoxes):
 
     def mirrored(self, width: float) -> Self:
         """Reflected about the middle of an image, so that left and right edges change places."""
-        moved = self.moved(*self.boxes.new_tensor([[-1, 1, -1, 1], [width, 0, width, 0]]))
+        reflection = [[-1, 1, -1, 1], [width, 0, width, 0]]
+        moved = self.moved(*upload(reflection, self.boxes.device, self.boxes.dtype))
         optional = {name: FIELDS[name].swapped(v) for name, v in moved.optional.items()}
         return replace(moved, boxes=Field(edge_axes=1).swapped(moved.boxes), optional=optional)
 

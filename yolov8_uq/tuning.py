@@ -4,8 +4,10 @@ Setting `TUNING["cpu"] = GPU` makes a CPU run exactly the GPU's code, as the tes
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -16,19 +18,36 @@ class Tuning:
     batch_pixels: int
     """Of the images in one pass."""
     sample_pixels: int
-    """Of the dropout samples in one pass."""
+    """Of the dropout samples in one pass, as far as memory holds them."""
     box_pairs: int
     """Pairs of boxes that are compared at once."""
     clustered_boxes: int
     """Boxes that are clustered at once."""
+    rounds: int
+    """Of NMS or of matching, before asking which boxes are still undecided."""
 
 
 # Little enough for a CPU's cache, and enough to occupy a GPU.
-CPU = Tuning(False, 4 * 640**2, 10 * 640**2, box_pairs=2**17, clustered_boxes=2**17)
-GPU = Tuning(True, 32 * 640**2, 32 * 640**2, box_pairs=2**23, clustered_boxes=2**22)
+CPU = Tuning(False, 4 * 640**2, 10 * 640**2, box_pairs=2**17, clustered_boxes=2**17, rounds=1)
+GPU = Tuning(True, 32 * 640**2, 768 * 640**2, box_pairs=2**23, clustered_boxes=2**22, rounds=4)
 TUNING = {"cpu": CPU}
 
 
 def tuning(device: torch.device) -> Tuning:
     """Every device other than the CPU counts as a GPU."""
     return TUNING.get(device.type, GPU)
+
+
+def sample_pixels(device: torch.device, width: int) -> int:
+    """For a network whose first layer has `width` channels. A GPU gives a quarter of its memory."""
+    pixels = tuning(device).sample_pixels
+    if device.type != "cuda":
+        return pixels
+    memory = torch.cuda.get_device_properties(device).total_memory
+    return min(pixels, memory // 4 // (4 * width))  # A pixel takes about `width` floats.
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A tensor of `values`, put on `device` without waiting for the work in its queue."""
+    tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

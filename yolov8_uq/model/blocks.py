@@ -29,7 +29,9 @@ class ConvBlock(nn.Module):
         self.dropout: Dropout | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.before_dropout(x)
+        return self.drop(self.before_dropout(x))
+
+    def drop(self, x: Tensor) -> Tensor:
         return x if self.dropout is None else self.dropout(x)
 
     def before_dropout(self, x: Tensor) -> Tensor:
@@ -86,7 +88,10 @@ def patches(x: Tensor, cells: Cells, kernel: int) -> Tensor:
     outside = (row < 0) | (row >= height) | (column < 0) | (column >= width)
     flat = ((image * height + row) * width + column).masked_fill_(outside, 0)
     rows = x.permute(0, 2, 3, 1).flatten(0, 2).index_select(0, flat.flatten())
-    rows.index_fill_(0, outside.flatten().nonzero()[:, 0], 0)
+    if tuning(x.device).asynchronous:
+        rows.masked_fill_(outside.view(-1, 1), 0)
+    else:
+        rows.index_fill_(0, outside.flatten().nonzero()[:, 0], 0)
     return rows.view(-1, kernel**2 * channels)
 
 

@@ -12,15 +12,45 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from yolov8_uq.errors import require
+from yolov8_uq.process import attribute_set
+from yolov8_uq.seeding import seeded
 from yolov8_uq.settings import several
 from yolov8_uq.tuning import tuning
 
 Cells = tuple[Tensor, ...]
 """Places in a [B, F, H, W] map: N images, N rows and N columns."""
 
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+class Streams:
+    """A random stream for each row of a batch, which follows from its entry of `seeds` alone.
+
+    Torch's generators would need one call for each row. This hashes the seed and a counter.
+    """
+
+    def __init__(self, seeds: Tensor) -> None:
+        self.seeds, self.used = seeds[:, None], 0
+
+    def draw(self, shape: Sequence[int]) -> Tensor:
+        """Uniform int16 of `shape`, [B, ...]."""
+        count, first = math.prod(shape[1:]), self.used
+        self.used += (count + 3) // 4
+        counter = torch.arange(first, self.used, device=self.seeds.device)
+        words = self.seeds.add(counter, alpha=_GOLDEN - 2**64)
+        low, high = words.view(torch.int32).view(-1, 2).unbind(1)
+        for _ in range(2):
+            low ^= high
+            words *= 0xD6E8FEB86659FD93 - 2**64
+        low ^= high
+        return words.view(torch.int16)[:, :count].view(*shape)
+
 
 class Dropout(nn.Module, ABC):
     """Zeroes each activation with probability `p` in training mode, and keeps the mean."""
+
+    streams: Streams | None = None
+    """Set while a GPU samples many images at once."""
 
     def __init__(self, p: float) -> None:
         super().__init__()
@@ -31,7 +61,7 @@ class Dropout(nn.Module, ABC):
         """Draw which elements of a [B, F, H, W] map survive: booleans that broadcast to it."""
 
     def keep_at(self, shape: Sequence[int], cells: Cells) -> Tensor:
-        """A draw of `keep` at `cells`, [N, F]. What a cell gets must not depend on the others."""
+        """On a CPU, a draw of `keep` at `cells`, [N, F]. No cell's may depend on the others."""
         return self.keep(shape, cells[0].device).expand(*shape).permute(0, 2, 3, 1)[cells]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -41,10 +71,19 @@ class Dropout(nn.Module, ABC):
         """`forward` for a map of `shape` of which only `rows` [N, F], at `cells`, are known."""
         return self._drop(rows, self.keep_at(shape, cells)) if self.training else rows
 
+    def uses_streams(self) -> bool:
+        """Whether `keep` draws from `streams` alone. If not, each image needs its own passes."""
+        streams = Streams(torch.zeros(1, dtype=torch.long, device="cpu"))
+        with seeded(0), attribute_set(self, "streams", streams):
+            before = torch.get_rng_state()
+            self.keep((1, 64, 20, 20), streams.seeds.device)
+            return streams.used > 0 and torch.equal(before, torch.get_rng_state())
+
     def _drop(self, x: Tensor, keep: Tensor) -> Tensor:
+        if tuning(x.device).asynchronous:  # Triton could not view a boolean as a byte.
+            return (x * keep).mul_(1 / (1 - self.p))
         # The CPU converts bytes to floats with vector instructions, and booleans without.
-        # Triton, which compiles for a GPU, cannot view a boolean as a byte.
-        factor = (keep.view(torch.uint8) if keep.is_cpu else keep).to(x.dtype)
+        factor = keep.view(torch.uint8).to(x.dtype)
         return torch.addcmul(x.new_zeros(()), factor, x, value=1 / (1 - self.p))
 
     def extra_repr(self) -> str:
@@ -55,11 +94,9 @@ class ElementDropout(Dropout):
     """Drops single activations, as the thesis does."""
 
     def keep(self, shape: Sequence[int], device: torch.device) -> Tensor:
-        return _survivors(shape, self.p, device)
+        return _survivors(shape, self.p, device, self.streams)
 
     def keep_at(self, shape: Sequence[int], cells: Cells) -> Tensor:
-        if tuning(cells[0].device).asynchronous:
-            return super().keep_at(shape, cells)
         # A generator that can jump to any place in its stream draws only what is needed.
         batch, channels, height, width = shape
         words = (channels + 3) // 4
@@ -73,7 +110,7 @@ class ChannelDropout(Dropout):
     """Drops whole channels (Tompson et al. 2015)."""
 
     def keep(self, shape: Sequence[int], device: torch.device) -> Tensor:
-        return _survivors((*shape[:2], 1, 1), self.p, device)
+        return _survivors((*shape[:2], 1, 1), self.p, device, self.streams)
 
 
 class DropBlock(Dropout):
@@ -87,8 +124,9 @@ class DropBlock(Dropout):
         batch, channels, height, width = shape
         corners = (batch, height + self.block - 1, width + self.block - 1, channels)
         rate = 1 - (1 - self.p) ** (1 / self.block**2)
-        draws = torch.rand(corners, device=device).permute(0, 3, 1, 2)
-        return F.max_pool2d(draws, self.block, stride=1) < 1 - rate
+        own = self.streams
+        draws = own.draw(corners) / 2**16 + 0.5 if own else torch.rand(corners, device=device)
+        return F.max_pool2d(draws.permute(0, 3, 1, 2), self.block, stride=1) < 1 - rate
 
 
 KINDS: dict[str, type[Dropout]] = {
@@ -139,10 +177,12 @@ class DropoutSettings:
         return replace(own or DropoutConfig(), **self.given) if self.given else own
 
 
-def _survivors(shape: Sequence[int], p: float, device: torch.device) -> Tensor:
+def _survivors(shape: Sequence[int], p: float, device: torch.device, own: Streams | None) -> Tensor:
     """Booleans [B, F, H, W], laid out channels last, each false with probability `p`."""
     batch, channels, height, width = shape
     layout = (batch, height, width, channels)
+    if own:
+        return (own.draw(layout) >= int(p * 2**16) - 2**15).permute(0, 3, 1, 2)
     if tuning(device).asynchronous:
         return (torch.rand(layout, device=device) >= p).permute(0, 3, 1, 2)
     # A byte for each element drops the whole 256ths of p. A sparse second draw drops the rest.
@@ -162,7 +202,7 @@ def _seed() -> int:
 
 def _split_mix(place: np.ndarray) -> np.ndarray:
     """The outputs of SplitMix64 (Steele et al. 2014) at the given places in its stream."""
-    bits = place.view(np.uint64) * 0x9E3779B97F4A7C15
+    bits = place.view(np.uint64) * _GOLDEN
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits ^= bits >> shift
         bits *= factor

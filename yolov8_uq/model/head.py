@@ -1,7 +1,7 @@
 """The anchor-free head: one class tower and one DFL box tower per stride."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -146,24 +146,28 @@ class Head(nn.Module):
                 hidden[tower], layers[f"{tower}.out.weight"], layers[f"{tower}.out.bias"]
             )
 
-        levels = []
-        for level, stride in enumerate(STRIDES):
-            maps = out(f"classes.{level}"), out(f"boxes.{level}"), hidden[f"boxes.{level}"]
-            batch, _, height, width = maps[0].shape
-            cell = torch.arange(height * width, device=maps[0].device).expand(batch, -1)
-            grid = _anchors(cell // width, cell % width, stride)
-            levels.append((*(m.permute(0, 2, 3, 1).flatten(1, 2) for m in maps), *grid))
-        class_logits, box_logits, *rest = (torch.cat(p, dim=1) for p in zip(*levels, strict=True))
-        return HeadOutput(class_logits, box_logits.unflatten(-1, (4, DFL_BINS)), *rest)
+        return _all_anchors(
+            (out(f"classes.{level}"), out(f"boxes.{level}"), hidden[f"boxes.{level}"])
+            for level in range(len(STRIDES))
+        )
 
     def dense_part(self, features: Sequence[Tensor], box_first: bool = False) -> list[Dense]:
-        """The part of inference that every cell needs; `sparse_part` follows."""
+        """The part of inference that every cell needs; `sparse_part` or `rest` follows."""
         towers, dense = dict(self._towers()), []
         for level in range(len(STRIDES)):
             x, classes = features[level], towers[f"classes.{level}"]
             first = towers[f"boxes.{level}"].first.before_dropout(x) if box_first else None
             dense.append(Dense(classes.out(classes.hidden(x)), x, first))
         return dense
+
+    def rest(self, dense: Sequence[Dense]) -> HeadOutput:
+        """`forward` at every anchor, which needs no knowledge of where the objects are."""
+        towers, levels = dict(self._towers()), []
+        for level, (class_logits, x, first) in enumerate(dense):
+            tower = towers[f"boxes.{level}"]
+            hidden = tower.hidden(x) if first is None else tower.second(tower.first.drop(first))
+            levels.append((class_logits, tower.out(hidden), hidden))
+        return _all_anchors(levels)
 
     def sparse_part(self, dense: Sequence[Dense], wanted: Tensor) -> Anchors:
         """`forward` at just the anchors where `wanted` [B, A] is true."""
@@ -206,6 +210,18 @@ class Head(nn.Module):
             for kind in ("boxes", "classes")
             if isinstance(tower := getattr(self, kind)[level], Tower)
         ]
+
+
+def _all_anchors(levels: Iterable[tuple[Tensor, Tensor, Tensor]]) -> HeadOutput:
+    """From each stride's maps of class logits, box logits and box features."""
+    parts = []
+    for maps, stride in zip(levels, STRIDES, strict=True):
+        batch, _, height, width = maps[0].shape
+        cell = torch.arange(height * width, device=maps[0].device).expand(batch, -1)
+        grid = _anchors(cell // width, cell % width, stride)
+        parts.append((*(m.permute(0, 2, 3, 1).flatten(1, 2) for m in maps), *grid))
+    class_logits, box_logits, *rest = (torch.cat(p, dim=1) for p in zip(*parts, strict=True))
+    return HeadOutput(class_logits, box_logits.unflatten(-1, (4, DFL_BINS)), *rest)
 
 
 def _anchors(row: Tensor, column: Tensor, stride: int) -> tuple[Tensor, Tensor]:

@@ -13,14 +13,14 @@ def pack(group: Tensor, value: Tensor) -> Tensor:
     """One int64 that sorts as (group, value) does; integers sort several times faster."""
     bits = (value.float() + 0.0).view(torch.int32)  # adding 0 turns -0 into 0
     ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
-    return (group.long() << 32) + ordered
+    return ordered.add(group.long(), alpha=2**32)
 
 
 def position_within(sorted_group: Tensor) -> Tensor:
     """For rows sorted by group: 0 for each group's first row, 1 for its second, and so on."""
     row = torch.arange(len(sorted_group), device=sorted_group.device)
-    _, run, lengths = sorted_group.unique_consecutive(return_inverse=True, return_counts=True)
-    return row - (lengths.cumsum(0) - lengths)[run]
+    run = (sorted_group.diff(prepend=sorted_group[:1]) != 0).cumsum(0)
+    return row - row.scatter_reduce(0, run, row, "amin", include_self=False).index_select(0, run)
 
 
 def top_within(group: Tensor, score: Tensor, count: int) -> Tensor:

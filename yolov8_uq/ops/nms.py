@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from yolov8_uq.ops.overlaps import join_pairs, overlaps_within
+from yolov8_uq.tuning import tuning
 
 
 class Suppression(NamedTuple):
@@ -29,18 +30,24 @@ def nms(
     above = overlap > threshold
     if exempt is not None:
         above &= ~(exempt[i] & exempt[j])
-    return Suppression(_survivors(i.minimum(j)[above], i.maximum(j)[above], len(boxes)), i, j)
+    weak = i.maximum(j).where(above, len(boxes))
+    return Suppression(_survivors(i.minimum(j), weak, len(boxes)), i, j)
 
 
 def _survivors(strong: Tensor, weak: Tensor, count: int) -> Tensor:
     """The rows, ascending, that greedy NMS keeps, given all pairs in which one could suppress.
 
-    A box that no living box threatens is safe, and all of those act in the same round.
+    A box that no living box threatens is safe, and all of those act in the same round. A pair that
+    is settled has the spare row `count` as its weak box.
     """
-    alive = torch.ones(count, dtype=torch.bool, device=strong.device)
+    spare = strong.new_full((), count)
+    alive = torch.arange(count + 1, device=strong.device) < spare
     while len(strong):
-        safe = torch.ones_like(alive).index_fill_(0, weak, False)
-        alive.index_fill_(0, weak[safe.index_select(0, strong)], False)
-        rest = (alive.index_select(0, strong) & alive.index_select(0, weak)).nonzero()[:, 0]
+        for _ in range(tuning(strong.device).rounds):
+            safe = alive.index_fill(0, weak, False)
+            alive.index_fill_(0, weak.where(safe.index_select(0, strong), spare), False)
+            unsettled = alive.index_select(0, strong) & alive.index_select(0, weak)
+            weak = weak.where(unsettled, spare)
+        rest = unsettled.nonzero()[:, 0]
         strong, weak = strong.index_select(0, rest), weak.index_select(0, rest)
     return alive.nonzero()[:, 0]

@@ -5,7 +5,7 @@ column or a heap of boxes, a k-d tree finds the same ones. All thresholds are ab
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import repeat
+from itertools import pairwise, repeat
 
 import torch
 from torch import Tensor
@@ -59,8 +59,8 @@ def overlaps_between(
 
 def join_pairs(pieces: Iterable[tuple[Tensor, ...]], like: Tensor) -> tuple[Tensor, ...]:
     """The pieces of (i, j, value) as three tensors, with `like`'s device if there are none."""
-    none = like.new_empty(0)
-    return tuple(map(torch.cat, zip((none.long(), none.long(), none), *pieces, strict=True)))
+    found = list(pieces) or [(like.new_empty(0, dtype=torch.long),) * 2 + (like.new_empty(0),)]
+    return found[0] if len(found) == 1 else tuple(map(torch.cat, zip(*found, strict=True)))
 
 
 def _sweep_order(boxes: Tensor, group: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -81,14 +81,15 @@ def _sweep(
 ) -> Pairs:
     """Try each box order[i] with the counts[i] boxes from order[start[i]] on."""
     budget = tuning(boxes.device).box_pairs
-    ends = counts.cumsum(0)
-    shift = start - (ends - counts)  # from a pair's number to its j
-    marks = torch.arange(1, total // budget + 2, device=boxes.device) * budget
-    cuts = torch.searchsorted(ends, marks, right=True).unique()
-    cuts = cuts[cuts > 0]
+    firsts = counts.cumsum(0) - counts
+    shift = start - firsts  # from a pair's number to its j
+    cuts = [[0, 0], [len(counts), total]]  # each a row and its first pair
+    if total > budget:
+        marks = torch.arange(budget, total, budget, device=boxes.device)
+        rows = (torch.searchsorted(firsts, marks, right=True) - 1).unique()
+        cuts[1:1] = torch.stack([rows, firsts[rows]], dim=1).tolist()
     edges = boxes.index_select(0, order).T.contiguous()
-    first_row = first_pair = 0
-    for last_row, last_pair in zip(cuts.tolist(), ends[cuts - 1].tolist(), strict=True):
+    for (first_row, first_pair), (last_row, last_pair) in pairwise(cuts):
         i = torch.repeat_interleave(counts[first_row:last_row], output_size=last_pair - first_pair)
         i += first_row
         j = torch.arange(first_pair, last_pair, device=boxes.device) + shift.index_select(0, i)
@@ -96,7 +97,6 @@ def _sweep(
         hits = (overlap >= threshold).nonzero()[:, 0]
         i, j = (order.index_select(0, rows.index_select(0, hits)) for rows in (i, j))
         yield i, j, overlap.index_select(0, hits)
-        first_row, first_pair = last_row, last_pair
 
 
 class _Tree:

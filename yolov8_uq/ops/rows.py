@@ -7,6 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from yolov8_uq.tuning import tuning
+
 
 @dataclass(frozen=True, eq=False)
 class Rows:
@@ -32,7 +34,13 @@ class Rows:
         return self.map(lambda value: value[index])
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
-        return self.map(lambda value: value.to(device, non_blocking=non_blocking))
+        column = next(iter(self.tensors().values()))
+        to_host = torch.device(device).type == "cpu" and tuning(column.device).asynchronous
+        if non_blocking or not to_host:
+            return self.map(lambda value: value.to(device, non_blocking=non_blocking))
+        moved = self.to(device, non_blocking=True)
+        column[:1].to(device)  # A GPU copies in order, so this one wait serves all columns.
+        return moved.map(Tensor.clone)  # out of pinned memory, which is scarce
 
     def pin_memory(self) -> Self:
         return self.map(Tensor.pin_memory)

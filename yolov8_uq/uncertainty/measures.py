@@ -22,15 +22,15 @@ class Clusters:
 
     def __init__(self, samples: Samples, group: Tensor, config: FusionConfig) -> None:
         self.samples, self.config = samples, config
-        if samples.count == 1:
-            self.ids = torch.arange(len(samples), device=group.device)
-        else:
+        self.ids = self.leaders = torch.arange(len(samples), device=group.device)
+        """[N] each box's cluster, and [K] the row of each cluster's strongest box."""
+        if samples.count > 1:
             self.ids = RULES[config.rule].cluster(samples, group, config.iou)
-        self.leaders = top_within(self.ids, samples.scores, 1)
-        """[K] the row of each cluster's strongest box."""
-        self.sizes = self.ids.bincount(minlength=len(self.leaders))
+            self.leaders = top_within(self.ids, samples.scores, 1)
+        ones = torch.ones_like(self.ids)
+        self.sizes = ones.new_zeros(len(self.leaders)).scatter_add_(0, self.ids, ones)
         seen = group.new_zeros(len(self.leaders), samples.count, dtype=torch.bool)
-        seen[self.ids, samples.sample] = True
+        seen.view(-1).index_fill_(0, self.ids * samples.count + samples.sample, True)
         # Rounded once from float64, so that 3 of 10 meets a consensus of 0.3 on every device.
         self.support = (seen.sum(1).double() / samples.count).float()
         """[K] the fraction of the samples that have a box in the cluster."""

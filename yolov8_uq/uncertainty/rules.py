@@ -38,6 +38,8 @@ def matching(samples: Samples, group: Tensor, iou_threshold: float) -> Tensor:
     any number of images.
     """
     links = Links(samples, group, iou_threshold)
+    if links.all and tuning(group.device).asynchronous:
+        return _matching_by_masks(links)
     row = torch.arange(len(samples), device=group.device)
     leader, free = row.clone(), torch.ones_like(row, dtype=torch.bool)
     while len(links.strong):
@@ -70,8 +72,8 @@ class Links:
         self._complete = torch.zeros_like(group, dtype=torch.bool)  # all its links are listed
         self.strong, self.weak, self.affinity = join_pairs([], samples.scores)
         row = torch.arange(len(samples), device=group.device)
-        self._all = len(samples) * samples.count <= tuning(group.device).box_pairs
-        if self._all:
+        self.all = len(samples) * samples.count <= tuning(group.device).box_pairs
+        if self.all:
             self._add(overlaps_within(samples.boxes, group, threshold), row, row)
         else:
             self._search(~self._complete)
@@ -81,7 +83,7 @@ class Links:
         rest = (free.index_select(0, self.strong) & free.index_select(0, self.weak)).nonzero()[:, 0]
         columns = self.strong, self.weak, self.affinity
         self.strong, self.weak, self.affinity = (c.index_select(0, rest) for c in columns)
-        if not self._all:
+        if not self.all:
             self._search(free)
 
     def _search(self, free: Tensor) -> None:
@@ -116,6 +118,29 @@ class Links:
             columns = i.where(first, j), j.where(first, i), overlap + same_label
             links.append(tuple(column.index_select(0, keep) for column in columns))
         self.strong, self.weak, self.affinity = join_pairs(links, self.affinity)
+
+
+def _matching_by_masks(links: Links) -> Tensor:
+    """The same rounds for a GPU. Links are masked, as removing them would wait for the device."""
+    samples, device = links.samples, links.strong.device
+    row = torch.arange(len(samples) + 1, device=device)
+    leader, spare = row.clone(), row[-1]  # Masked links point to the spare row.
+    free, lowest = row < spare, row.new_zeros(len(row) * samples.count)
+    while len(links.strong):
+        strong, weak, affinity = links.strong, links.weak, links.affinity.view(torch.int32).long()
+        slot, live = strong * samples.count + samples.sample[weak], torch.ones_like(weak).bool()
+        contests = (weak, (affinity << 32) - links.place[strong]), (slot, (affinity << 32) - weak)
+        for _ in range(tuning(device).rounds):
+            leads = free.index_fill(0, weak.where(live, spare), False)
+            offered = live & leads[strong]
+            for group, merit in contests:
+                offered = merit == lowest.scatter_reduce(0, group, merit * offered, "amax")[group]
+            taken = weak.where(offered, spare)
+            leader.scatter_(0, taken, strong)
+            free = (free ^ leads).index_fill_(0, taken, False)
+            live = free[strong] & free[weak]
+        links.restrict(free)
+    return (leader == row).cumsum(0)[leader[:-1]] - 1
 
 
 class Rule(NamedTuple):

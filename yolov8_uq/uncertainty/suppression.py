@@ -62,7 +62,8 @@ def suppress(
 
     place = torch.full_like(row, -1).index_put_((keep,), torch.arange(len(keep), device=row.device))
     box, voter = place[torch.cat([keep, i, j])], torch.cat([keep, j, i])
-    box, voter = box[box >= 0], voter[box >= 0]
+    counted = (box >= 0).nonzero()[:, 0]
+    box, voter = box[counted], voter[counted]
     votes = Votes(candidates, row[voter], box, scores[voter])
     kept = _anchor_agreement(kept, votes)
     return merge(kept, votes) if merge else kept
@@ -74,5 +75,5 @@ def _anchor_agreement(kept: Samples, votes: Votes) -> Samples:
     score_sum = votes.total(votes.score, len(kept))
     return kept.with_fields(
         anchor_spread=votes.total(votes.score[:, None] * distance, len(kept)) / score_sum[:, None],
-        anchor_score=score_sum / votes.box.bincount(minlength=len(kept)),
+        anchor_score=score_sum / votes.total(torch.ones_like(votes.score), len(kept)),
     )

@@ -31,7 +31,8 @@ class Sampler(nn.Module, ABC):
     def forward(self, images: Tensor, min_score: float, seeds: Sequence[int]) -> Samples:
         """Every sample's anchors that score above `min_score`, before NMS, in px of `images`.
 
-        Whatever is random about an image must come from its entry of `seeds`.
+        Weaker anchors may be among them. Whatever is random about an image must come from its entry
+        of `seeds`.
         """
 
     def focus(self, min_score: float, nms_iou: float) -> None:

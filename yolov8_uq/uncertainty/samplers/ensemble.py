@@ -10,6 +10,7 @@ from yolov8_uq.model.detector import Detector
 from yolov8_uq.seeding import derive_seed
 from yolov8_uq.structures import Samples
 from yolov8_uq.uncertainty.samplers.base import Sampler, as_sampler
+from yolov8_uq.uncertainty.samplers.selection import run_passes
 
 
 class Ensemble(Sampler):
@@ -32,11 +33,10 @@ class Ensemble(Sampler):
             )
 
     def forward(self, images: Tensor, min_score: float, seeds: Sequence[int]) -> Samples:
-        parts = [
-            member(images, min_score, [derive_seed(seed, index) for seed in seeds])
-            for index, member in enumerate(self.members)
-        ]
-        return Samples.join(parts)
+        def run(index: int) -> Samples:
+            return self.members[index](images, min_score, [derive_seed(s, index) for s in seeds])
+
+        return Samples.join(run_passes(run, range(len(self.members)), images.device))
 
 
 def check_alike(member: Sampler, first: Sampler, name: str) -> None:

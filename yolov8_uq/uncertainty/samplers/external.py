@@ -54,9 +54,9 @@ class ExternalDetector(Sampler):
         )
         try:
             parts = [self._read(result, index, images) for index, result in enumerate(results)]
+            return self._checked(Samples.cat(parts))
         except InputError as error:
             raise InputError(f"the external detector's {error}") from None
-        return Samples.cat(parts)
 
     def _read(self, result: Mapping[str, Any], index: int, images: Tensor) -> Samples:
         required = ("boxes", "scores", "labels")
@@ -75,25 +75,25 @@ class ExternalDetector(Sampler):
                 values.shape == shape or values.numel() == count == 0,
                 f"{name} have the shape {list(values.shape)}, but {list(shape)} was expected",
             )
+            fields[name] = values.reshape(shape)
+        zeros = torch.zeros(count, dtype=torch.long, device=images.device)
+        return Samples(None, **fields, image=zeros + index, sample=zeros)
+
+    def _checked(self, found: Samples) -> Samples:
+        """Looks at the values of all images at once, since each look waits for the device."""
+        for name, values in found.tensors().items():
             require(values.isfinite().all(), f"{name} hold NaN or infinity")
             if name in ("scores", "class_probs"):
                 require(((values >= 0) & (values <= 1)).all(), f"{name} must lie from 0 to 1")
-            fields[name] = values.reshape(shape)
-
-        boxes, labels = fields["boxes"], fields["labels"].long()
+        boxes, labels, classes = found.boxes, found.labels.long(), len(self.spec.classes)
         require((boxes[:, 2:] >= boxes[:, :2]).all(), "boxes must be x1, y1, x2, y2 with x1 <= x2")
-        unknown = fields["labels"][
-            (labels != fields["labels"]) | (labels < 0) | (labels >= classes)
-        ]
-        require(
-            len(unknown) == 0,
-            f"labels {unknown.unique()[:5].tolist()} are not indices of its {classes} classes",
-        )
-        if "class_probs" in fields:
-            own = labels[:, None], fields["scores"][:, None]
-            fields["class_probs"] = fields["class_probs"].scatter(1, *own)
-        fields |= {"labels": labels, "image": labels * 0 + index, "sample": labels * 0}
-        return Samples(None, **fields)
+        unknown = found.labels[(labels != found.labels) | (labels < 0) | (labels >= classes)]
+        if len(unknown):
+            some = unknown.unique()[:5].tolist()
+            raise InputError(f"labels {some} are not indices of its {classes} classes")
+        if (probs := found.get("class_probs")) is not None:
+            probs = probs.scatter(1, labels[:, None], found.scores[:, None])
+        return found.with_fields(labels=labels, class_probs=probs)
 
 
 def _as_floats(name: str, values: Any) -> Tensor:

@@ -1,8 +1,9 @@
 """Monte Carlo Dropout (Gal and Ghahramani 2016; thesis 4.2.3)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Literal, get_args
+from typing import Literal, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +11,18 @@ from torch import Tensor, nn
 from yolov8_uq.errors import require
 from yolov8_uq.model.blocks import ConvBlock
 from yolov8_uq.model.detector import Detector
-from yolov8_uq.model.dropout import Dropout, DropoutSettings
+from yolov8_uq.model.dropout import Dropout, DropoutSettings, Streams
 from yolov8_uq.model.head import Anchors, Dense, HeadOutput
+from yolov8_uq.model.spec import SCALES
 from yolov8_uq.ops.groups import sort_within
 from yolov8_uq.ops.nms import nms
-from yolov8_uq.seeding import seeded
+from yolov8_uq.process import attribute_set
+from yolov8_uq.seeding import derive_seed, seeded
 from yolov8_uq.structures import Samples
-from yolov8_uq.tuning import tuning
+from yolov8_uq.tuning import sample_pixels, tuning, upload
 from yolov8_uq.uncertainty.measures import bernoulli_entropy
 from yolov8_uq.uncertainty.samplers.base import Sampler, SinglePass, read_out
+from yolov8_uq.uncertainty.samplers.selection import run_passes
 from yolov8_uq.uncertainty.samplers.shortcuts import (
     Pass,
     agrees_with_forward,
@@ -30,7 +34,8 @@ from yolov8_uq.uncertainty.samplers.shortcuts import (
 
 DropoutMode = Literal["auto", "full", "spread"]
 DEFAULT_SAMPLES = 20
-_CHUNK_PATCHES = 2**14
+_PIXELS_PER_PATCH = 250  # of an image, which take as much memory as one sample of one box
+T = TypeVar("T")
 
 
 class MCDropout(Sampler):
@@ -73,6 +78,7 @@ class MCDropout(Sampler):
         dropouts = [m.train() for m in self.model.modules() if isinstance(m, Dropout)]
         self.shared, self.random = split_at(self.model, dropouts, shortcuts)
         self.by_patches = shortcuts and set(dropouts) <= set(self.model.head.modules())
+        self.uses_streams = shortcuts and dropouts[0].uses_streams()
 
     @property
     def draws(self) -> int:
@@ -85,26 +91,61 @@ class MCDropout(Sampler):
     def forward(self, images: Tensor, min_score: float, seeds: Sequence[int]) -> Samples:
         if self.plain:
             return self._with_spread(self.plain, images, min_score, seeds)
-        parts = []
-        for index, first, result in self._passes(images, seeds):
+
+        def finish(result: Pass, image: Tensor, sample: Tensor) -> Samples:
             part = read_out(self.model, anchors_above(self.model, result, min_score))
-            image, sample = torch.full_like(part.image, index), part.image + first
-            parts.append(replace(part, image=image, sample=sample, count=self.count))
-        return Samples.cat(parts)
+            rows = part.image
+            return replace(part, image=image[rows], sample=sample[rows], count=self.count)
 
-    def _passes(self, images: Tensor, seeds: Sequence[int]) -> Iterator[tuple[int, int, Pass]]:
-        """An image, its first sample, and a pass with that and later samples as its batch.
+        return Samples.cat(self._passes(images, seeds, finish))
 
-        The image's random stream stays in place while the caller finishes the pass.
-        """
-        shared = self.shared(images)
-        chunk = max(1, tuning(images.device).sample_pixels // images[0, 0].numel())
+    def _passes(
+        self, images: Tensor, seeds: Sequence[int], finish: Callable[[Pass, Tensor, Tensor], T]
+    ) -> list[T]:
+        """What `finish` makes of each pass, given which image and sample each of its rows is."""
+        shared, device = self.shared(images), images.device
+        together = self._together(device)
+        batch = len(images) if together else 1
+        size = max(1, self._pixels(device) // (batch * images.shape[2] * images.shape[3]))
+        firsts = range(0, self.samples, size)
+
+        def of_all_images(first: int) -> T:
+            samples = range(self.samples)[first : first + size]
+            row = torch.arange(len(samples) * batch, device=device)
+            with self._streams(seeds, samples, device):
+                result = self.random(*(torch.cat([x] * len(samples)) for x in shared))
+                return finish(result, row % batch, first + row // batch)
+
+        if together:
+            return run_passes(of_all_images, firsts, device)
+        results = []
         for index, seed in enumerate(seeds):
-            with seeded(seed, images.device):
-                for first in range(0, self.samples, chunk):
-                    size = min(chunk, self.samples - first)
-                    inputs = (x[index, None].expand(size, -1, -1, -1) for x in shared)
-                    yield index, first, self.random(*inputs)
+            with seeded(seed, device):
+                for sample in torch.arange(self.samples, device=device).split(size):
+                    inputs = (x[index, None].expand(len(sample), -1, -1, -1) for x in shared)
+                    results.append(finish(self.random(*inputs), sample * 0 + index, sample))
+        return results
+
+    def _together(self, device: torch.device) -> bool:
+        """Whether all images share a pass. A CPU is faster with one image in its cache."""
+        return self.uses_streams and tuning(device).asynchronous
+
+    def _pixels(self, device: torch.device) -> int:
+        return sample_pixels(device, SCALES[self.spec.size].widths[0])
+
+    @contextmanager
+    def _streams(
+        self, seeds: Sequence[int], samples: range, device: torch.device
+    ) -> Iterator[None]:
+        """For a batch that holds all the images once for each of `samples`."""
+        streams = Streams(upload([derive_seed(s, t) for t in samples for s in seeds], device))
+        with ExitStack() as stack:
+            for block in self._blocks():
+                stack.enter_context(attribute_set(block.dropout, "streams", streams))
+            yield
+
+    def _blocks(self) -> list[ConvBlock]:
+        return [m for m in self.model.modules() if isinstance(m, ConvBlock) and m.dropout]
 
     def _with_spread(
         self, plain: SinglePass, images: Tensor, min_score: float, seeds: Sequence[int]
@@ -118,7 +159,7 @@ class MCDropout(Sampler):
             if self.by_patches:
                 drawn = self._draw_patches(result, chosen, seeds)
             else:
-                drawn = self._draw_passes(images, chosen, seeds)
+                drawn = self._draw_passes(images, chosen, seeds, top_logits(result).shape)
             covariance[rows], share[rows] = _spread(drawn, chosen.output)
         return found.with_fields(epistemic_cov=covariance, epistemic_share=share)
 
@@ -133,34 +174,36 @@ class MCDropout(Sampler):
         self, dense: list[Dense], anchors: Anchors, seeds: Sequence[int]
     ) -> HeadOutput:
         """All boxes of an image get the same masks, so that none depends on the others."""
-        blocks = [m for m in self.model.head.modules() if isinstance(m, ConvBlock) and m.dropout]
-        like, keep = dense[0].features, []
-        for seed in seeds:
-            with seeded(seed, like.device):
-                keep.append([_factors(block, self.samples, like) for block in blocks])
-        masks: dict[nn.Module, Tensor] = {
-            block: torch.stack(own) for block, *own in zip(blocks, *keep, strict=True)
-        }
-        parts = torch.arange(len(anchors), device=like.device)
-        return HeadOutput.cat(
-            [
-                self.model.head.sample_at(dense, anchors[rows], masks)
-                for rows in parts.split(max(1, _CHUNK_PATCHES // self.samples))
-            ]
-        )
+        blocks, like = self._blocks(), dense[0].features
+        if self._together(like.device):
+            with self._streams(seeds, range(self.samples), like.device):
+                drawn = [_factors(block, self.samples * len(seeds), like) for block in blocks]
+            factors = [own.unflatten(0, (self.samples, -1)).transpose(0, 1) for own in drawn]
+        else:
+            by_image = []
+            for seed in seeds:
+                with seeded(seed, like.device):
+                    by_image.append([_factors(block, self.samples, like) for block in blocks])
+            factors = list(map(torch.stack, zip(*by_image, strict=True)))
+        masks: dict[nn.Module, Tensor] = dict(zip(blocks, factors, strict=True))
+        size = max(1, self._pixels(like.device) // _PIXELS_PER_PATCH // self.samples)
+        parts = torch.arange(len(anchors), device=like.device).split(size)
+        return HeadOutput.cat([self.model.head.sample_at(dense, anchors[p], masks) for p in parts])
 
-    def _draw_passes(self, images: Tensor, anchors: Anchors, seeds: Sequence[int]) -> HeadOutput:
-        drawn = anchors.output.map(
-            lambda values: values[:, None].repeat_interleave(self.samples, 1)
-        )
-        for index, first, result in self._passes(images, seeds):
-            rows = (anchors.image == index).nonzero()[:, 0]
-            wanted = torch.zeros_like(top_logits(result), dtype=torch.bool)
-            wanted[:, anchors.anchor[rows]] = True
-            row_of = rows.new_zeros(wanted.shape[1]).index_put_((anchors.anchor[rows],), rows)
-            own = anchors_at(self.model, result, wanted)
+    def _draw_passes(
+        self, images: Tensor, anchors: Anchors, seeds: Sequence[int], shape: torch.Size
+    ) -> HeadOutput:
+        drawn = anchors.output.map(lambda v: v[:, None].repeat_interleave(self.samples, 1))
+        row_of = anchors.image.new_full(shape, -1)  # [B, A]
+        row_of[anchors.image, anchors.anchor] = torch.arange(len(anchors), device=images.device)
+
+        def finish(result: Pass, image: Tensor, sample: Tensor) -> None:
+            rows = row_of[image]
+            own = anchors_at(self.model, result, rows >= 0)
             for name, values in own.output.tensors().items():
-                getattr(drawn, name)[row_of[own.anchor], first + own.image] = values
+                getattr(drawn, name)[rows[own.image, own.anchor], sample[own.image]] = values
+
+        self._passes(images, seeds, finish)
         return drawn
 
 

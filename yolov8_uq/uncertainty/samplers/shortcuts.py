@@ -1,8 +1,8 @@
 """Running a detector faster than by `forward`, wherever that gives the same result.
 
-There are two shortcuts. The box tower runs only at anchors whose class score passes a threshold,
-and the layers that all samples have in common run once. A model whose `forward` has been edited or
-overridden takes neither.
+There are two shortcuts. On a CPU the box tower runs only at anchors whose class score passes a
+threshold, and the layers that all samples have in common run once. A model whose `forward` has been
+edited or overridden takes neither.
 """
 
 import math
@@ -15,6 +15,8 @@ from yolov8_uq.model.blocks import ConvBlock
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.model.dropout import Dropout
 from yolov8_uq.model.head import Anchors, Dense, Head, HeadOutput
+from yolov8_uq.tuning import tuning
+from yolov8_uq.uncertainty.samplers.selection import at_least
 
 Pass = list[Dense] | HeadOutput
 """One pass over a batch: either up to the box tower, or all that `forward` returns."""
@@ -56,16 +58,19 @@ def top_logits(result: Pass) -> Tensor:
 
 
 def anchors_above(model: Detector, result: Pass, min_score: float) -> Anchors:
-    # The margin lets rounding decide on the side of keeping; NMS applies the exact threshold.
+    """Every anchor that scores above `min_score`, and perhaps others, which NMS will leave out."""
+    # The margin lets rounding decide on the side of keeping.
     min_logit = math.log(min_score / (1 - min_score)) - 1e-3 if min_score > 0 else -math.inf
-    return anchors_at(model, result, top_logits(result) > min_logit)
+    return anchors_at(model, result, top_logits(result) > min_logit, exactly=False)
 
 
-def anchors_at(model: Detector, result: Pass, wanted: Tensor) -> Anchors:
+def anchors_at(model: Detector, result: Pass, wanted: Tensor, exactly: bool = True) -> Anchors:
     """Finish the pass where `wanted` [B, A] is true."""
     if not isinstance(result, HeadOutput):
-        return model.head.sparse_part(result, wanted)
-    image, anchor = wanted.nonzero(as_tuple=True)
+        if not tuning(wanted.device).asynchronous:
+            return model.head.sparse_part(result, wanted)
+        result = model.head.rest(result)
+    image, anchor = wanted.nonzero(as_tuple=True) if exactly else at_least(wanted)
     return Anchors(image, anchor, result[image, anchor])
 
 

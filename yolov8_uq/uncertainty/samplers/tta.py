@@ -12,7 +12,9 @@ from yolov8_uq.errors import require
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.seeding import derive_seed
 from yolov8_uq.structures import Samples
+from yolov8_uq.tuning import upload
 from yolov8_uq.uncertainty.samplers.base import Sampler, as_sampler
+from yolov8_uq.uncertainty.samplers.selection import run_passes
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,16 @@ class TTA(Sampler):
         self.inner, self.views = inner, views
 
     def forward(self, images: Tensor, min_score: float, seeds: Sequence[int]) -> Samples:
-        parts = []
-        for index, (scale, mirrored) in enumerate(self.views):
+        def run(index: int) -> Samples:
+            scale, mirrored = self.views[index]
             view, gain = _rescale(images.flip(-1) if mirrored else images, scale)
             part = self.inner(view, min_score, [derive_seed(seed, index) for seed in seeds])
-            part = part.moved(1 / part.boxes.new_tensor(gain * 2), part.boxes.new_zeros(()))
-            parts.append(part.mirrored(images.shape[-1]) if mirrored else part)
-        return Samples.join(parts)
+            part = part.moved(
+                1 / upload(gain * 2, images.device, part.boxes.dtype), part.boxes.new_zeros(())
+            )
+            return part.mirrored(images.shape[-1]) if mirrored else part
+
+        return Samples.join(run_passes(run, range(len(self.views)), images.device))
 
 
 def _rescale(images: Tensor, scale: float) -> tuple[Tensor, tuple[float, float]]:

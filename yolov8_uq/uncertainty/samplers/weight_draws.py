@@ -9,6 +9,7 @@ from yolov8_uq.model.detector import Detector
 from yolov8_uq.seeding import derive_seed
 from yolov8_uq.structures import Samples
 from yolov8_uq.uncertainty.samplers.base import Sampler, read_out
+from yolov8_uq.uncertainty.samplers.selection import run_passes
 from yolov8_uq.uncertainty.samplers.shortcuts import agrees_with_forward, anchors_above, split_at
 
 
@@ -42,8 +43,11 @@ class WeightDraws(Sampler):
         self.own = nn.ModuleList(own for _, own in halves)
 
     def forward(self, images: Tensor, min_score: float, seeds: Sequence[int]) -> Samples:
-        shared, parts = self.shared(images), []
-        for member, own in zip(self.members, self.own, strict=True):
+        shared = self.shared(images)
+
+        def run(index: int) -> Samples:
+            member, own = self.members[index], self.own[index]
             assert isinstance(member, Detector)
-            parts.append(read_out(member, anchors_above(member, own(*shared), min_score)))
-        return Samples.join(parts)
+            return read_out(member, anchors_above(member, own(*shared), min_score))
+
+        return Samples.join(run_passes(run, range(self.count), images.device))
