@@ -54,6 +54,12 @@ def test_matches_are_pycocotools_own(seed):
             )
 
 
+def test_a_detection_finds_nothing_in_another_image():
+    truth = make_truth([[0, 0, 10, 10]] * 2, image=[0, 5000])
+    found = make_boxes([[0, 0, 10, 10]] * 3, [0.9, 0.8, 0.7], image=[904, 4096, 5000])
+    assert Matcher(found, truth).at(0.5).target.tolist() == [-1, -1, 1]
+
+
 def repeated(rows, weights):
     """The rows of a data set in which each image occurs as often as its weight says."""
     sources = torch.repeat_interleave(weights.long())

@@ -74,7 +74,7 @@ def test_overlaps_are_those_of_trying_every_pair(first, second, threshold, budge
         return every.where((every >= threshold) & (a_image[:, None] == image), 0)
 
     with searching(budget, tree):
-        between = table(overlaps.overlaps_between(a, b, a_image, b_image, threshold), b)
+        between = table(overlaps.overlaps_between(a, b, a_image << 40, b_image << 40, threshold), b)
         within = table(overlaps.overlaps_within(a, a_image, threshold), a)
     assert torch.equal(between, expected(b, b_image))
     assert torch.equal(within + within.T, expected(a, a_image).fill_diagonal_(0))

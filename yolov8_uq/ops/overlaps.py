@@ -43,9 +43,14 @@ def overlaps_between(
     a: Tensor, b: Tensor, a_group: Tensor, b_group: Tensor, threshold: float
 ) -> Pairs:
     """Each row of `a` and row of `b` that are of one group and have IoU >= `threshold`."""
+    # Groups can be any int64. Their ranks among the fewer of them fit into a key.
+    find, known = torch.searchsorted, min(a_group, b_group, key=len).sort().values
+    a_group, b_group = (
+        find(known, g.contiguous()) + find(known, g + 1) for g in (a_group, b_group)
+    )
     a_order, a_keys, a_reach = _sweep_order(a, a_group, threshold)
     b_order, b_keys, b_reach = _sweep_order(b, b_group, threshold)
-    find, order = torch.searchsorted, torch.cat([a_order, b_order + len(a)])
+    order = torch.cat([a_order, b_order + len(a)])
     start = torch.cat([find(b_keys, a_keys) + len(a), find(a_keys, b_keys + 1)])
     stop = torch.cat([find(b_keys, a_reach + 1) + len(a), find(a_keys, b_reach + 1)])
     counts = (stop - start).clamp_(min=0)
@@ -53,7 +58,7 @@ def overlaps_between(
         for i, j, overlap in _sweep(torch.cat([a, b]), order, start, counts, total, threshold):
             yield i.minimum(j), i.maximum(j) - len(a), overlap
         return
-    tree, a_group = _Tree(b, b_group), a_group.contiguous()
+    tree = _Tree(b, b_group)
     yield from tree.search(a, find(tree.group, a_group), a_group, threshold)
 
 
