@@ -18,7 +18,7 @@ from PIL import Image
 from benchmarks.clustering import SAMPLES, Scene, long_tailed, sampled_boxes
 from benchmarks.timing import Table, command_line, seconds
 from tests.builders import blotches
-from yolov8_uq.commands.calibrate import fit_to_judgement
+from yolov8_uq.calibration import Outcomes, fit_calibration
 from yolov8_uq.data.chunks import Chunks
 from yolov8_uq.data.corruptions import CLEAN, CORRUPTIONS, Condition, corrupt
 from yolov8_uq.data.formats import load_dataset
@@ -26,7 +26,7 @@ from yolov8_uq.metrics.bootstrap import Bootstrap
 from yolov8_uq.metrics.regions import true_regions
 from yolov8_uq.ops.boxes import edge_sides, to_corner_and_size
 from yolov8_uq.outputs.report import ReportConfig, write_report
-from yolov8_uq.predictor import InferenceConfig
+from yolov8_uq.predictor import InferenceConfig, Sampled
 from yolov8_uq.structures import Boxes, Samples
 from yolov8_uq.study.results import comparisons_table, results_table, write_table
 from yolov8_uq.study.scoring import score_method
@@ -53,7 +53,8 @@ def generated_study(folder: Path, images: int) -> Study:
         boxes = weak.boxes + edge_sides(weak.boxes) * torch.randn_like(weak.boxes) / 8
         other = torch.rand(len(weak)) < 0.7
         weak_labels = torch.randint_like(weak.labels, CLASSES).where(other, weak.labels)
-        store.write(CLEAN, chunk, samples, Boxes(weak.image, boxes, weak_labels, weak.scores))
+        ranked = Boxes(weak.image, boxes, weak_labels, weak.scores)
+        store.write(CLEAN, chunk, Sampled(samples, ranked))
     method = Method(
         "generated", store, dataset, InferenceConfig(), None, SAMPLES, "head", (), [CLEAN]
     )
@@ -113,13 +114,19 @@ def features(study: Study) -> dict[str, Callable[[], object]]:
         config = replace(method.config, fusion=replace(method.config.fusion, rule=rule))
         return [config.fuse(samples) for samples in method.store.samples(CLEAN)]
 
+    def calibrate() -> None:
+        judgement, images = method.judge(CLEAN), torch.arange(len(dataset))
+        outcomes = judgement.raw, judgement.errors_px(), ~judgement.matches.ignored
+        data = Outcomes(*outcomes, dataset.sizes, torch.ones(len(images)), images, 0 * images)
+        fit_calibration(data, level=0.9, confidence=0.25, predictor={}, images=[])
+
     variants = list(threshold_variants(method, CLEAN))
     return {
         "Read the store and fuse again": partial(fuse, "matching"),
         "The same by union-find": partial(fuse, "union_find"),
         "Fuse, and all scores": partial(score, 0),
         "The same with 500 resamples": partial(score, 500),
-        "Fuse, and fit a calibration": lambda: fit_to_judgement(method.judge(CLEAN), 0.9, 0.25, {}),
+        "Fuse, and fit a calibration": calibrate,
         f"Sweep {len(variants)} settings": partial(sweep, method, CLEAN, variants),
         "Report, with that sweep": partial(write_report, ReportConfig(study.folder)),
     }

@@ -10,14 +10,15 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from yolov8_uq.calibration import Calibration
+from yolov8_uq.calibration import Calibrated, Calibration
+from yolov8_uq.calibration.images import WEAK_SCORE
 from yolov8_uq.data.chunks import Chunk
 from yolov8_uq.data.images import ImageSource, Pixels, check_white_level, read_image
 from yolov8_uq.data.letterbox import Letterbox, check_image_size, network_input
@@ -30,24 +31,30 @@ from yolov8_uq.ops.groups import sort_within
 from yolov8_uq.process import exact_float32, reusing_freed_memory
 from yolov8_uq.seeding import derive_seed
 from yolov8_uq.settings import part_of
-from yolov8_uq.structures import Boxes, Detections, Samples
+from yolov8_uq.structures import Appearance, Boxes, Context, Detections, Samples
 from yolov8_uq.tuning import tuning, upload
-from yolov8_uq.uncertainty.fusion import NMS_IOU, fuse, fuse_by_label
+from yolov8_uq.uncertainty.fusion import NMS_IOU, BoxesT, fuse, fuse_by_label
 from yolov8_uq.uncertainty.methods import MethodConfig, build_sampler
 from yolov8_uq.uncertainty.rules import RULES, FusionConfig
 from yolov8_uq.uncertainty.samplers import Sampler, as_sampler
+from yolov8_uq.uncertainty.samplers.appearance import appearance, recording, with_embedding
 from yolov8_uq.uncertainty.suppression import suppress
 
 log = logging.getLogger(__name__)
 
 MAP_CONFIDENCE = 0.001
+_CANDIDATES_AT_ONCE = 20_000  # On fewer, NMS costs about the same, so small batches share one.
 _WINDOW_PIXELS = 2**25  # of a list are read ahead, to find images of equal shape
 
 
 @dataclass(frozen=True, kw_only=True)
 class InferenceConfig:
     confidence: float = 0.25
-    """Report detections that score above this."""
+    """Report detections whose raw score is above this."""
+    min_probability: float | None = None
+    """With a calibration, report only detections that are correct with at least this probability.
+    By default it is the calibration's own threshold, if that was fitted to a target.
+    """
     nms_iou: float = NMS_IOU
     """A box suppresses the weaker boxes of its class that it overlaps by more than this."""
     max_boxes: int | None = None
@@ -68,6 +75,7 @@ class InferenceConfig:
 
     def __post_init__(self) -> None:
         require(0 <= self.confidence < 1, f"confidence must lie from 0 to 1: {self.confidence}")
+        require(0 <= (self.min_probability or 0) <= 1, "min_probability must lie from 0 to 1")
         require(0 < self.nms_iou <= 1, "nms_iou must be above 0 and at most 1")
         require(self.max_boxes is None or self.max_boxes >= 1, "max_boxes must be at least 1")
         require(self.batch_size is None or self.batch_size >= 1, "batch_size must be at least 1")
@@ -88,6 +96,29 @@ class InferenceConfig:
         """The raw detections: those to report, or those that `calibration` is to be applied to."""
         confidence = self.fusion_confidence(calibration)
         return fuse(samples, self.fusion, confidence, self.max_boxes, self.nms_iou)
+
+    def fuse_weak(self, samples: Samples) -> Boxes:
+        return fuse_by_label(samples, replace(self.fusion, consensus=0), None, self.nms_iou)
+
+    def calibrate(
+        self, raw: Detections, calibration: Calibration, sizes: Tensor, context: Context | None
+    ) -> Calibrated:
+        return calibration.apply(raw, sizes, context, self.confidence, self.min_probability)
+
+    def with_calibration(
+        self, calibration: Calibration | str | PathLike[str] | None, identity: dict[str, Any]
+    ) -> tuple[Self, Calibration | None]:
+        """Open and check a calibration. One that has a threshold brings its own confidence."""
+        if not calibration:
+            require(self.min_probability is None, "min_probability needs a calibration")
+            return self, None
+        if not isinstance(calibration, Calibration):
+            calibration = Calibration.load(Path(calibration))
+        has_threshold = calibration.min_probability or self.min_probability is not None
+        is_default = self.confidence == InferenceConfig.confidence
+        confidence = calibration.confidence if has_threshold and is_default else self.confidence
+        calibration.check(identity, confidence)
+        return replace(self, confidence=confidence), calibration
 
     def fusion_identity(self) -> dict[str, Any]:
         fusion = {f"fusion.{name}": value for name, value in vars(self.fusion).items()}
@@ -113,6 +144,11 @@ class Sampled(NamedTuple):
     """Each sample's boxes after NMS, in the images' own pixels."""
     ranked: Boxes
     """The fused boxes, with low scores too, on which mAP is taken. Empty unless asked for."""
+    context: Context | None = None
+
+    def renumbered(self, numbers: Tensor) -> "Sampled":
+        context = self.context and Context._make(rows.renumbered(numbers) for rows in self.context)
+        return Sampled(self.samples.renumbered(numbers), self.ranked.renumbered(numbers), context)
 
 
 class Predictor:
@@ -139,7 +175,7 @@ class Predictor:
         self.image_size = self.config.image_size or sampler.spec.image_size
         fitting = min(max(1, tuning(self.device).batch_pixels // self.image_size**2), 64)
         self.batch_size = self.config.batch_size or fitting
-        self.calibration = checked_calibration(calibration, self.identity, self.config)
+        self.config, self.calibration = self.config.with_calibration(calibration, self.identity)
         self.sampler.focus(self.config.sample_threshold(self.calibration), self.config.nms_iou)
 
     @property
@@ -163,9 +199,7 @@ class Predictor:
         sources: Any = [images] if one else images
         first = 0
         for window in self._windows(sources):
-            found = self._detect(window)
-            found = replace(found, image=found.image + first)
-            yield from found.by_image(first, first + len(window))
+            yield from self._detect(window, first)
             first += len(window)
 
     def prepare(self, image: Input, size: tuple[int, int] | None = None) -> Prepared:
@@ -182,34 +216,53 @@ class Predictor:
     @torch.no_grad()
     @reusing_freed_memory()
     @exact_float32()
-    def sample(self, images: Sequence[Input], map_boxes: int | None = None) -> Sampled:
+    def sample(
+        self, images: Sequence[Input], map_boxes: int | None = None, context: bool = False
+    ) -> Sampled:
         """Run the sampler. `map_boxes` asks for up to that many ranked boxes of each image."""
         config, prepared = self.config, list(map(self.prepare, images))
         threshold = config.sample_threshold(self.calibration)
-        lowest = min(threshold, MAP_CONFIDENCE) if map_boxes else threshold
-        sizes, samples, ranked = upload(_sizes(prepared), self.device), [], []
-        for candidates in self._candidates(prepared, lowest):
-            samples.append(self._suppress(candidates, threshold, sizes, config.max_boxes))
+        lowest = min(threshold, MAP_CONFIDENCE if map_boxes else 1, WEAK_SCORE if context else 1)
+        sizes, samples, ranked, weak = upload(_sizes(prepared), self.device), [], [], []
+        looks: list[Appearance] = []
+        for found in self._candidates(prepared, lowest, looks if context else None):
+            samples.append(self._suppress(found, threshold, sizes, config.max_boxes))
             if map_boxes:
                 cap = config.max_boxes or map_boxes
-                every_label = self._suppress(candidates, MAP_CONFIDENCE, sizes, cap, True)
+                every_label = self._suppress(found, MAP_CONFIDENCE, sizes, cap, True)
                 ranked.append(fuse_by_label(every_label, config.fusion, cap, config.nms_iou))
-        return Sampled(Samples.merge(samples), Boxes.merge(ranked or [samples[0][:0].bare()]))
-
-    def sample_chunk(self, chunk: Chunk, map_boxes: int | None = None) -> Sampled:
-        """`sample` for a part of a data set: on the CPU, and under the data set's image numbers."""
-        samples, ranked = self.sample(
-            in_threads(self.prepare, chunk.images, chunk.sizes), map_boxes
+            if context:
+                kept = suppress(replace(found, optional={}), WEAK_SCORE, config.nms_iou, None, True)
+                weak.append(config.fuse_weak(_clipped(kept, sizes)))
+        return Sampled(
+            Samples.merge(samples),
+            Boxes.merge(ranked or [samples[0][:0].bare()]),
+            Context(Appearance.merge(looks), Boxes.merge(weak).to("cpu")) if context else None,
         )
-        numbers = torch.tensor(chunk.indices, device="cpu")
-        return Sampled(samples.renumbered(numbers), ranked.renumbered(numbers))
 
-    def _detect(self, images: Sequence[Prepared]) -> Detections:
-        found = self.config.fuse(self.sample(images).samples, self.calibration).to("cpu")
+    def sample_chunk(
+        self, chunk: Chunk, map_boxes: int | None = None, context: bool = False
+    ) -> Sampled:
+        """`sample` for a part of a data set: on the CPU, and under the data set's image numbers."""
+        sampled = self.sample(
+            in_threads(self.prepare, chunk.images, chunk.sizes), map_boxes, context
+        )
+        return sampled.renumbered(torch.tensor(chunk.indices, device="cpu"))
+
+    def _detect(self, images: Sequence[Prepared], first: int) -> Sequence[Detections]:
+        """One result for each image, numbered from `first`."""
+        sampled = self.sample(images, context=needs_context(self.calibration))
+        raw = self.config.fuse(sampled.samples, self.calibration).to("cpu")
         if self.calibration is None:
-            return found
-        found = self.calibration.apply(found, _sizes(images), self.config.confidence)
-        return found[sort_within(found.image, found.scores)]
+            return _split(raw, first, len(images))
+        result = self.config.calibrate(raw, self.calibration, _sizes(images), sampled.context)
+        found = result.found[sort_within(result.found.image, result.found.scores)]
+        each = _split(found, first, len(images))
+        if result.images is None or result.possibly_missed is None:
+            return each
+        columns = {n: v.tolist() for n, v in result.images.tensors().items() if n != "image"}
+        columns["possibly_missed"] = _split(result.possibly_missed, first, len(images))
+        return [replace(own, **{n: v[i] for n, v in columns.items()}) for i, own in enumerate(each)]
 
     def _windows(self, images: Iterable[Input]) -> Iterator[list[Prepared]]:
         """Groups of images to detect on. Threads prepare a list's next group in the meantime."""
@@ -230,18 +283,39 @@ class Predictor:
                 ahead = pool.map(prepare, islice(waiting, size))
                 yield window
 
-    def _candidates(self, images: Sequence[Prepared], min_score: float) -> Iterator[Samples]:
-        """The sampler's output, batch by batch. Only images of one padded shape share a batch."""
+    def _candidates(
+        self, images: Sequence[Prepared], min_score: float, looks: list[Appearance] | None
+    ) -> Iterator[Samples]:
+        """The sampler's output, in parts. With `looks`, each batch's appearance is added to it."""
+        parts = []
+        for indices in self._batches(images):
+            batch = [images[index] for index in indices]
+            pixels = [image.letterboxed for image in batch]
+            inputs = network_input(
+                upload(torch.from_numpy(np.stack(pixels)), self.device), self.dtype
+            )
+            with recording(None if looks is None else self.sampler, inputs) as maps:
+                found = self.sampler(inputs, min_score, [image.seed for image in batch])
+            if looks is not None:
+                looks.append(
+                    appearance(maps, pixels).renumbered(torch.tensor(indices, device="cpu"))
+                )
+                found = with_embedding(found, maps, self.config.sample_threshold(self.calibration))
+            parts.append(_to_original(found, indices, [image.fit for image in batch]))
+            if sum(map(len, parts)) > _CANDIDATES_AT_ONCE:
+                yield Samples.cat(parts)
+                parts = []
+        if parts:
+            yield Samples.cat(parts)
+
+    def _batches(self, images: Sequence[Prepared]) -> Iterator[list[int]]:
+        """Only images of one padded shape share a batch."""
         by_shape = defaultdict(list)
         for index, image in enumerate(images):
             by_shape[image.fit.padded].append(index)
         for waiting in map(iter, by_shape.values()):
             while indices := list(islice(waiting, self.batch_size)):
-                batch = [images[index] for index in indices]
-                pixels = torch.from_numpy(np.stack([image.letterboxed for image in batch]))
-                inputs = network_input(upload(pixels, self.device), self.dtype)
-                found = self.sampler(inputs, min_score, [image.seed for image in batch])
-                yield _to_original(found, indices, [image.fit for image in batch])
+                yield indices
 
     def _suppress(
         self,
@@ -253,8 +327,7 @@ class Predictor:
     ) -> Samples:
         merge = RULES[self.config.fusion.rule].merge
         kept = suppress(candidates, min_score, self.config.nms_iou, max_boxes, multi_label, merge)
-        boxes = clip(kept.boxes, sizes[kept.image])
-        return replace(kept, boxes=boxes)[area(boxes) > 0]  # A box in the padding shows nothing.
+        return _clipped(kept, sizes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -271,16 +344,17 @@ class PipelineConfig(InferenceConfig, MethodConfig):
         return Predictor(sampler, config, calibration=self.calibration, device=self.device)
 
 
-def checked_calibration(
-    calibration: Calibration | str | PathLike[str] | None,
-    identity: dict[str, Any],
-    config: InferenceConfig,
-) -> Calibration | None:
-    if isinstance(calibration, str | PathLike):
-        calibration = Calibration.load(Path(calibration))
-    if calibration:
-        calibration.check(identity, config.confidence)
-    return calibration
+def needs_context(calibration: Calibration | None) -> bool:
+    return bool(calibration and calibration.image_model)
+
+
+def _split(rows: BoxesT, first: int, images: int) -> list[BoxesT]:
+    return list(replace(rows, image=rows.image + first).by_image(first, first + images))
+
+
+def _clipped(kept: Samples, sizes: Tensor) -> Samples:
+    boxes = clip(kept.boxes, sizes[kept.image])
+    return replace(kept, boxes=boxes)[area(boxes) > 0]  # A box in the padding shows nothing.
 
 
 def _sizes(images: Sequence[Prepared]) -> Tensor:

@@ -1,8 +1,8 @@
 """What all config dataclasses share."""
 
 import json
-from dataclasses import asdict, fields
-from typing import Any, TypeVar
+from dataclasses import asdict, fields, is_dataclass
+from typing import Any, TypeVar, get_args, get_origin
 
 T = TypeVar("T")
 
@@ -20,6 +20,19 @@ def part_of(config: Any, part: type[T]) -> T:
 def plain(config: Any) -> dict[str, Any]:
     """A dataclass as dictionaries, lists, numbers and text."""
     return json.loads(json.dumps(asdict(config), default=str))
+
+
+def from_plain(kind: Any, value: Any) -> Any:
+    """The inverse of `plain`, for dataclasses inside dataclasses, dictionaries and options."""
+    parts = get_args(kind)
+    if is_dataclass(kind):
+        types = {field.name: field.type for field in fields(kind)}
+        return kind(**{name: from_plain(types[name], v) for name, v in value.items()})  # type: ignore[operator]
+    if get_origin(kind) is dict:
+        return {key: from_plain(parts[1], entry) for key, entry in value.items()}
+    if value is not None and type(None) in parts:
+        return from_plain(parts[0], value)
+    return tuple(value) if get_origin(kind) is tuple else value
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> str:

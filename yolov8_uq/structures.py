@@ -10,6 +10,7 @@ Boxes are xyxy in float32 and colours are RGB. A name ends in `_px` or `_grid` (
 anchor's stride) where both units are near.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, replace
 from itertools import accumulate, pairwise
@@ -23,12 +24,10 @@ from yolov8_uq.tuning import upload
 
 
 @dataclass(frozen=True, eq=False)
-class Targets(Rows):
-    """The labelled objects of several images, in image order."""
+class ImageRows(Rows):
+    """Rows that each belong to one of several images, in image order."""
 
     image: Tensor  # [N] which image
-    boxes: Tensor  # [N, 4] px
-    labels: Tensor  # [N]
 
     def image_slices(self, start: int, stop: int) -> list[slice]:
         """The rows of each image from `start` up to `stop`; an image without any has none."""
@@ -51,6 +50,14 @@ class Targets(Rows):
         """`cat`, and then into image order."""
         rows = cls.cat(parts)
         return rows[rows.image.argsort(stable=True)]
+
+
+@dataclass(frozen=True, eq=False)
+class Targets(ImageRows):
+    """The labelled objects of several images."""
+
+    boxes: Tensor  # [N, 4] px
+    labels: Tensor  # [N]
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +125,8 @@ FIELDS = {
     # mean score. Both count the box itself among them.
     "anchor_spread": Field(edge_axes=1, px_power=1),
     "anchor_score": Field(),
+    # [N, F] the backbone's mean features inside the box. Only a calibration asks for them.
+    "embedding": Field(),
 }
 """Every optional field of `Samples`. To add one, list it here and have the detector return it."""
 
@@ -249,3 +258,45 @@ class CalibratedDetections(Detections):
     margin: Tensor  # [N, 4] px; all four true edges lie within it at the conformal `level`
     degrees_of_freedom: float
     level: float
+    # A predictor's result for one image also has that image's row of `ImageEstimates`.
+    expected_misses: float = math.nan
+    expected_recall: float = math.nan
+    novelty: float = math.nan
+    unfamiliar: bool = False
+    trusted: bool = True
+    signature: Sequence[float] = ()
+    possibly_missed: Boxes | None = None
+    """The boxes with the highest raw scores among those that were not reported."""
+
+
+@dataclass(frozen=True, eq=False)
+class Appearance(ImageRows):
+    """One row for each image: statistics of how it looks."""
+
+    texture: Tensor  # [N, F] those that tell noise, blur and light
+    content: Tensor  # [N, F] all of them, also those that tell what it shows
+
+
+class Context(NamedTuple):
+    """What the passes over some images show besides the detections."""
+
+    appearance: Appearance
+    weak: Boxes
+    """The fused boxes down to a very low score, of which some are objects that will be missed."""
+
+    @classmethod
+    def merge(cls, parts: Sequence["Context"]) -> "Context":
+        appearances, weak = zip(*parts, strict=True)
+        return cls(Appearance.merge(appearances), Boxes.merge(weak))
+
+
+@dataclass(frozen=True, eq=False)
+class ImageEstimates(ImageRows):
+    """One row for each image: what a calibration says about all of it."""
+
+    expected_misses: Tensor  # [N] objects that no reported box has found
+    expected_recall: Tensor  # [N] the expected correct boxes, over those and the misses
+    novelty: Tensor  # [N] the fraction of the calibration's images that look more typical
+    unfamiliar: Tensor  # [N] an alarm, which 5% of images like the calibration's raise
+    trusted: Tensor  # [N] false if it is also unlike the degraded copies of those images
+    signature: Tensor  # [N, F] its place among all of those, whose mean is 0 and variance 1

@@ -119,7 +119,7 @@ def test_the_thesis_is_thirty_trainings_and_their_study():
 
     files = [file for file in CONFIGS.glob("thesis/*.yaml") if file.stem != "study"]
     trainings = {file.stem: load(TrainConfig, file) for file in files}
-    runs = [run for training in trainings.values() for run in training.runs()]
+    runs = [run.alone() for training in trainings.values() for run in training.runs()]
     assert len({run.out for run in runs}) == len({(run.seed, run.dropout) for run in runs}) == 30
     assert {(run.optimizer.name, run.aleatoric.coupled, run.epochs) for run in runs} == {
         ("sgd", True, 100)

@@ -55,9 +55,14 @@ def test_calibrating_on_one_split_and_scoring_another(demo, tmp_path, capsys):
     write_scenes(data, "few", 5, seed=1)
     file = tmp_path / "calibration.json"
     common = ["--weights", str(demo / "ensemble"), "--data", str(data)]
-    assert main(["calibrate", *common, "--split", "few", "--out", str(file)]) == 2
+    assert main(["calibrate", *common, "--split", "few", "--copies", "0", "--out", str(file)]) == 2
     assert "too little data" in capsys.readouterr().err
-    assert main(["calibrate", *common, "--split", "calibration", "--out", str(file)]) == 0
+    assert (
+        main(
+            ["calibrate", *common, "--split", "calibration", "--copies", "400", "--out", str(file)]
+        )
+        == 0
+    )
 
     scoring = ["evaluate", *common, "--calibration", str(file), "--out", str(tmp_path / "study")]
     assert main([*scoring, "--split", "calibration"]) == 2
@@ -76,4 +81,4 @@ def test_calibrating_on_one_split_and_scoring_another(demo, tmp_path, capsys):
     assert found.margin.shape == found.boxes.shape
     with pytest.raises(InputError, match="another predictor"):
         Predictor(models[0], calibration=file)
-    assert json.loads(file.read_text())["version"] == 1
+    assert json.loads(file.read_text())["version"] == 2

@@ -33,9 +33,9 @@ def passes(monkeypatch):
     """The number of images in each chunk that a study samples and stores."""
     original, calls = SampleStore.write, []
 
-    def counted(self, condition, chunk, samples, ranked):
-        calls.append(len(ranked.image.unique()))
-        return original(self, condition, chunk, samples, ranked)
+    def counted(self, condition, chunk, sampled):
+        calls.append(len(sampled.ranked.image.unique()))
+        return original(self, condition, chunk, sampled)
 
     monkeypatch.setattr(SampleStore, "write", counted)
     return calls

@@ -104,7 +104,7 @@ def test_mistakes_in_a_file_are_named(data, tmp_path, change, message):
 
 def test_an_external_detector_gets_the_whole_study(data, tmp_path):
     detector, file = ExternalDetector(find_blobs, CLASSES, 96), tmp_path / "calibration.json"
-    calibrate(CalibrateConfig(data=data, split="fit", out=file), Predictor(detector))
+    calibrate(CalibrateConfig(data=data, split="fit", out=file, copies=150), Predictor(detector))
     predictors = {
         "raw": Predictor(detector),
         "tta": Predictor(TTA(detector, scales=[1])),
@@ -117,5 +117,5 @@ def test_an_external_detector_gets_the_whole_study(data, tmp_path):
     scores = results.set_index(["method", "severity", "metric"]).value
     assert scores["raw", 0, "map50"] > scores["raw", 3, "map50"]
     assert np.isnan(scores["raw", 0, "coverage_90"])
-    assert scores["calibrated", 0, "coverage_90"] == pytest.approx(0.9, abs=0.04)
+    assert scores["calibrated", 0, "conformal_coverage"] == pytest.approx(0.9, abs=0.05)
     assert scores["calibrated", 0, "pdq"] > 0

@@ -1,5 +1,6 @@
-"""Making scores and spreads mean what they say, from labelled images."""
+"""Making scores and spreads mean what they say, and estimating what was missed."""
 
-from yolov8_uq.calibration.calibration import BASELINES, Calibration, fit_calibration
+from yolov8_uq.calibration.calibration import Calibrated, Calibration
+from yolov8_uq.calibration.fitting import BASELINES, Outcomes, fit_calibration
 
-__all__ = ["BASELINES", "Calibration", "fit_calibration"]
+__all__ = ["BASELINES", "Calibrated", "Calibration", "Outcomes", "fit_calibration"]

@@ -1,35 +1,67 @@
-"""A calibration: how it is fitted, applied and stored."""
+"""A calibration: how it is applied and stored."""
 
 import json
 import logging
-import math
-from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from yolov8_uq.calibration.features import box_features, edge_features
-from yolov8_uq.calibration.regression import Features, Linear, SpreadModel, fit_logistic
+from yolov8_uq.calibration.features import box_features, edge_features, unit_px
+from yolov8_uq.calibration.images import ImageModel, possibly_missed
+from yolov8_uq.calibration.regression import (
+    Linear,
+    Mahalanobis,
+    SpreadModel,
+)
 from yolov8_uq.calibration.spread import EdgeSpread
 from yolov8_uq.errors import InputError, require
 from yolov8_uq.files import write_text
 from yolov8_uq.ops.boxes import variances
-from yolov8_uq.settings import differences
-from yolov8_uq.structures import CalibratedDetections, Detections
+from yolov8_uq.settings import differences, from_plain
+from yolov8_uq.structures import Boxes, CalibratedDetections, Context, Detections, ImageEstimates
 
 log = logging.getLogger(__name__)
 
 FORMAT = "yolov8_uq.calibration"
 VERSION = 2
-BASELINES = ("aleatoric", "dfl", "size")
-"""The edge features that are also fitted alone, to compare the full model with."""
-LEAST_CORRECT = 100
-LEAST_WRONG = 20
-_REFERENCE_SIZE = 640
-_ABSOLUTE = ("aleatoric", "dfl")  # The full model takes these relative to the side.
+_PRIOR_BOXES = 5
+
+
+class Calibrated(NamedTuple):
+    found: CalibratedDetections
+    """The boxes to report, in the order of the raw ones."""
+    kept: Tensor
+    """[N] which of the raw boxes they are."""
+    baselines: dict[str, EdgeSpread]
+    """Their errors by each baseline alone."""
+    images: ImageEstimates | None = None
+    possibly_missed: Boxes | None = None
+
+
+@dataclass(frozen=True)
+class EmbeddingModel:
+    """How far a box lies, in feature space, from the calibration's correct boxes of its class."""
+
+    class_means: dict[str, list[float]]
+    """By label, and under "" that of all classes."""
+    residuals: Mahalanobis
+
+    def __call__(self, found: Detections) -> Tensor:
+        return self.residuals(found.embedding - _means_of(found, self.class_means))
+
+    @classmethod
+    def fit(cls, found: Detections) -> Self:
+        centre = found.embedding.mean(0)
+        means = {"": centre.tolist()}
+        for label in found.labels.unique().tolist():
+            own = found.embedding[found.labels == label]  # A rare class stays near the centre.
+            means[str(label)] = (
+                (own.sum(0) + _PRIOR_BOXES * centre) / (len(own) + _PRIOR_BOXES)
+            ).tolist()
+        return cls(means, Mahalanobis.fit(found.embedding - _means_of(found, means)))
 
 
 @dataclass(frozen=True)
@@ -48,6 +80,11 @@ class Calibration:
     """The labels of the classes that its data labelled, if not all. No others are reported."""
     reference_size: int | None = None
     """Lengths are measured as if the image's longer side had this many px. Version 1 has none."""
+    image_model: ImageModel | None = None
+    """For misses and novelty. Version 1 has none."""
+    embeddings: EmbeddingModel | None = None
+    min_probability: float = 0.0
+    """The threshold that meets the target recall or precision, if one was given."""
 
     def check(self, predictor: dict[str, Any], confidence: float) -> None:
         """Refuse a predictor that it is not valid for, and say what its user must know."""
@@ -72,55 +109,64 @@ class Calibration:
                 ", ".join(self.classes),
             )
 
-    def reports(self, raw: Detections, confidence: float) -> Tensor:
-        """[N] which of the raw detections `apply` returns."""
-        keep = raw.scores > confidence
-        if self.classes:
-            keep &= torch.isin(raw.labels, raw.labels.new_tensor(list(self.classes.values())))
-        return keep
-
-    def spreads(self, raw: Detections, sizes: Tensor) -> dict[str, EdgeSpread]:
-        """The errors of the edges: under "" by the full model, and then by each baseline."""
-        unit_px = _unit_px(raw, sizes, self.reference_size)
-        edges = edge_features(raw, sizes, unit_px)
-        return {
-            name: EdgeSpread(model.scale(edges) * unit_px, model.degrees_of_freedom)
-            for name, model in {"": self.spread, **self.baselines}.items()
-        }
-
-    def apply(self, raw: Detections, sizes: Tensor, confidence: float = 0) -> CalibratedDetections:
-        """The boxes that it `reports`, calibrated and in the same order."""
-        unit_px = _unit_px(raw, sizes, self.reference_size)
-        edges = edge_features(raw, sizes, unit_px)
+    def apply(
+        self,
+        raw: Detections,
+        sizes: Tensor,
+        context: Context | None = None,
+        confidence: float = 0,
+        min_probability: float | None = None,
+    ) -> Calibrated:
+        """Calibrate the raw boxes of some images, and choose those to report."""
+        model, unit = self.image_model, unit_px(raw, sizes, self.reference_size)
+        of_image = model.appearance.features(context.appearance) if model and context else {}
+        edges = edge_features(raw, sizes, unit, of_image)
         probability = self.correctness(box_features(raw, sizes, edges)).sigmoid()
-        spread = EdgeSpread(self.spread.scale(edges) * unit_px, self.spread.degrees_of_freedom)
+        spread = EdgeSpread(self.spread.scale(edges) * unit, self.spread.degrees_of_freedom)
         margin = spread.scale * self.margin_in_scales
         if self.reference_size:  # A true edge lies inside the image.
             margin = margin.minimum(raw.boxes.maximum(sizes[raw.image].tile(2) - raw.boxes))
         changes = {"scores": probability, **_with_sigma(raw, spread.gaussian_sigma())}
         if "class_probs" in raw.optional:
             changes["class_probs"] = _with_probability(raw, probability)
-        calibrated = CalibratedDetections(
+        if self.embeddings and "embedding" in raw.optional:
+            changes["feature_distance"] = self.embeddings(raw)
+
+        labelled = self._is_labelled(raw)
+        least = self.min_probability if min_probability is None else min_probability
+        kept = labelled & (raw.scores > confidence) & (probability >= least)
+        found = CalibratedDetections(
             None,
-            **(raw.tensors() | changes),
+            **(raw.with_fields(embedding=None).tensors() | changes),
             confidence=raw.scores,
             edge_scale=spread.scale,
             margin=margin,
             degrees_of_freedom=spread.degrees_of_freedom,
             level=self.level,
+        )[kept]
+        baselines = {
+            name: EdgeSpread((own.scale(edges) * unit)[kept], own.degrees_of_freedom)
+            for name, own in self.baselines.items()
+        }
+        if not (model and context):
+            return Calibrated(found, kept, baselines)
+        weak, zeros = (
+            context.weak[self._is_labelled(context.weak)],
+            raw.scores.new_zeros(len(sizes)),
         )
-        return calibrated[self.reports(raw, confidence)]
+        hits, reported = (zeros.index_add(0, raw.image, probability * r) for r in (labelled, kept))
+        images = model.estimate(context.appearance, weak, sizes, hits, reported)
+        return Calibrated(found, kept, baselines, images, possibly_missed(weak, found, images))
+
+    def _is_labelled(self, boxes: Boxes) -> Tensor:
+        labelled = boxes.labels.new_tensor(list(self.classes.values())) if self.classes else None
+        return boxes.labels >= 0 if labelled is None else torch.isin(boxes.labels, labelled)
 
     def save(self, path: Path) -> None:
-        write_text(
-            path, json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1)
-        )
+        write_text(path, json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}))
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        def spread(fields: dict[str, Any]) -> SpreadModel:
-            return SpreadModel(Linear(**fields.pop("log_scale")), **fields)
-
         require(path.is_file(), f"{path}: no such calibration file")
         try:
             fields = json.loads(path.read_bytes())
@@ -128,66 +174,17 @@ class Calibration:
             version = fields.pop("version")
             require(version <= VERSION, f"{path}: format version {version} needs a newer yolov8_uq")
             fields["predictor"].pop("max_boxes", None)  # Version 1 had a cap of 300 by default.
-            fields["correctness"] = Linear(**fields["correctness"])
-            fields["spread"] = spread(fields["spread"])
-            fields["baselines"] = {name: spread(f) for name, f in fields["baselines"].items()}
-            return cls(**{**fields, "images": tuple(fields["images"])})
+            return from_plain(cls, fields)
         except InputError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError):
             raise InputError(f"{path}: not a calibration file, or a damaged one") from None
 
 
-def fit_calibration(
-    found: Detections,
-    sizes: Tensor,
-    errors_px: Tensor,
-    judged: Tensor,
-    *,
-    level: float,
-    confidence: float,
-    predictor: dict[str, Any],
-    images: Sequence[str],
-    classes: Mapping[str, int] | None = None,
-) -> Calibration:
-    """Fit on the `judged` rows. `errors_px` [N, 4] is truth minus box, NaN for wrong boxes."""
-    correct = judged & errors_px.isfinite().all(1)
-    # The conformal margin must come from images that the spread was not fitted on.
-    held_out = correct & (found.image % 2 == 1)
-    rank = math.ceil((int(held_out.sum()) + 1) * level - 1e-9)
-    _require_enough(
-        int(correct.sum()), int((judged & ~correct).sum()), int(held_out.sum()), level, len(sizes)
-    )
-
-    def rows(features: Features, keep: Tensor) -> Features:
-        return {name: values[keep] for name, values in features.items()}
-
-    unit_px, fitting = _unit_px(found, sizes, _REFERENCE_SIZE), correct & ~held_out
-    edges, errors = edge_features(found, sizes, unit_px), errors_px / unit_px
-    relative = {name: values for name, values in edges.items() if name not in _ABSOLUTE}
-    spread = SpreadModel.fit(rows(relative, fitting), errors[fitting], per_side=True)
-    worst_edge = (errors.abs() / spread.scale(edges))[held_out].amax(1)
-    return Calibration(
-        correctness=fit_logistic(rows(box_features(found, sizes, edges), judged), correct[judged]),
-        spread=spread,
-        baselines={
-            name: SpreadModel.fit({name: edges[name][fitting]}, errors[fitting])
-            for name in BASELINES
-            if name in edges
-        },
-        level=level,
-        margin_in_scales=worst_edge.kthvalue(rank).values.item(),
-        confidence=confidence,
-        predictor=predictor,
-        images=tuple(images),
-        classes=dict(classes) if classes else None,
-        reference_size=_REFERENCE_SIZE,
-    )
-
-
-def _unit_px(found: Detections, sizes: Tensor, reference_size: int | None) -> Tensor:
-    longer_side = sizes[found.image].amax(1, keepdim=True).float()
-    return longer_side / reference_size if reference_size else torch.ones_like(longer_side)
+def _means_of(found: Detections, means: dict[str, list[float]]) -> Tensor:
+    present, place = found.labels.unique(return_inverse=True)
+    table = [means.get(str(label), means[""]) for label in present.tolist()]
+    return found.embedding.new_tensor([*table, means[""]])[place]
 
 
 def _with_probability(raw: Detections, probability: Tensor) -> Tensor:
@@ -212,23 +209,3 @@ def _with_sigma(raw: Detections, sigma: Tensor) -> dict[str, Tensor]:
         growth = (variances(after).sum(1) / variances(before).sum(1)).nan_to_num(0)
         changes[f"{kind}_box"] = raw.optional[f"{kind}_box"] * growth
     return changes
-
-
-def _require_enough(correct: int, wrong: int, held_out: int, level: float, images: int) -> None:
-    require(
-        correct, f"no correct detections in {images} images; train more, or lower the confidence"
-    )
-    least_held_out = max(math.ceil(level / (1 - level) - 1e-9), LEAST_CORRECT // 4)
-    least_correct = max(LEAST_CORRECT, 2 * least_held_out)
-    shortfall = max(
-        least_correct / correct,
-        LEAST_WRONG / max(wrong, 1),
-        least_held_out / max(held_out, 1),
-        LEAST_CORRECT // 4 / max(correct - held_out, 1),
-    )
-    require(
-        shortfall <= 1,
-        f"too little data to calibrate: {images} images gave {correct} correct and {wrong} wrong "
-        f"detections, and level {level} needs {least_correct} and {LEAST_WRONG}, spread over the "
-        f"images; label about {math.ceil(images * shortfall)} images, or lower the confidence",
-    )

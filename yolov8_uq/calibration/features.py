@@ -1,5 +1,7 @@
 """What a calibration may look at. A calibration file names the features that it uses."""
 
+from itertools import product
+
 import torch
 from torch import Tensor
 
@@ -23,10 +25,12 @@ def predicted_variances(found: Detections) -> dict[str, Tensor]:
     return {name: values for name, values in predicted.items() if values is not None}
 
 
-def edge_features(found: Detections, sizes: Tensor, unit_px: Tensor) -> Features:
+def edge_features(
+    found: Detections, sizes: Tensor, unit_px: Tensor, of_image: Features
+) -> Features:
     """[N, 4] predictors of the logarithm of each edge's error.
 
-    `sizes` is per image. Lengths are measured in `unit_px`, [N, 1].
+    `sizes` and `of_image` are per image. Lengths are measured in `unit_px`, [N, 1].
     """
     side, size = edge_sides(found.boxes).maximum(unit_px), sizes[found.image]
     to_border = torch.cat([found.boxes[:, :2], size - found.boxes[:, 2:]], dim=1)
@@ -41,6 +45,12 @@ def edge_features(found: Detections, sizes: Tensor, unit_px: Tensor) -> Features
         features[f"{name}_relative"] = features[name] - features["size"]
     if (anchor_spread := found.get("anchor_spread")) is not None:
         features["anchors"] = (anchor_spread / side + _LEAST_FRACTION).log()
+    if of_image:
+        for name in ("harm", "distance", "looseness"):
+            features[name] = of_image[name][found.image, None].expand(-1, 4)
+        # Blur costs a small box as many pixels as a large one.
+        for a, b in product(("harm", "looseness"), ("size", "confidence")):
+            features[f"{a} x {b}"] = features[a] * features[b]
     return features
 
 
@@ -68,6 +78,8 @@ def box_features(found: Detections, sizes: Tensor, edges: Features) -> Features:
         features["anchor_spread"] = edges["anchors"].exp().mean(1).log()
         features["anchor_spread_worst"] = edges["anchors"].amax(1)
         features["anchor_score"] = found.anchor_score / found.scores
+    if "harm" in edges:
+        features |= {name: edges[name][:, 0] for name in ("harm", "distance", "harm x confidence")}
     return features
 
 
@@ -78,3 +90,9 @@ def _rivals(found: Detections, group: Tensor) -> tuple[Tensor, Tensor]:
         stronger.scatter_reduce_(0, i, overlap * (found.scores[j] > found.scores[i]), "amax")
         weaker.scatter_reduce_(0, i, overlap * (found.scores[j] < found.scores[i]), "amax")
     return stronger, weaker
+
+
+def unit_px(found: Detections, sizes: Tensor, reference_size: int | None) -> Tensor:
+    """[N, 1] what one px would be if the longer side of each box's image had `reference_size`."""
+    longer_side = sizes[found.image].amax(1, keepdim=True).float()
+    return longer_side / reference_size if reference_size else torch.ones_like(longer_side)

@@ -1,8 +1,9 @@
-"""The two models of a calibration, each linear in named features and fitted by likelihood."""
+"""The statistical models that a calibration is made of. Their fields are plain values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Self
+from functools import cached_property
+from typing import Self, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,8 @@ Features = dict[str, Tensor]
 # A Gaussian prior on the weights of standardised features: it matters only when data is scarce.
 _PRIOR_PRECISION = 4.0
 _DEGREES_OF_FREEDOM = (1.0, 100.0)
+_SHRINKAGE = 0.03  # of a correlation matrix, so that few vectors are enough to invert it
+M = TypeVar("M")
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,14 @@ class SpreadModel:
     @classmethod
     def fit(cls, features: Features, errors: Tensor, per_side: bool = False) -> Self:
         errors = errors / features["size"].exp() if per_side else errors
-        errors, (low, high) = errors.double(), _DEGREES_OF_FREEDOM
+        squares, (low, high) = errors.double().square(), _DEGREES_OF_FREEDOM
         tails = torch.full((), -4.0, dtype=torch.float64, requires_grad=True)
 
         def nll(log_scale: Tensor) -> Tensor:
-            student = torch.distributions.StudentT(low + (high - low) * tails.sigmoid())
-            standardised = errors * torch.exp(-log_scale.clamp(-12, 12))
-            return (log_scale.clamp(min=-12) - student.log_prob(standardised)).sum()
+            nu, log_scale = low + (high - low) * tails.sigmoid(), log_scale.clamp(min=-12)
+            constant = torch.lgamma(nu / 2) - torch.lgamma((nu + 1) / 2) + nu.log() / 2
+            tail = (squares * torch.exp(-2 * log_scale) / nu).log1p().sum()
+            return errors.numel() * constant + log_scale.sum() + (nu + 1) / 2 * tail
 
         log_scale = _fit(features, nll, tails)
         return cls(log_scale, low + (high - low) * tails.sigmoid().item(), per_side)
@@ -64,12 +68,98 @@ def fit_logistic(features: Features, outcomes: Tensor) -> Linear:
     return _fit(features, lambda logits: bce(logits, outcomes.double(), reduction="sum"))
 
 
+def fit_poisson(features: Features, counts: Tensor, exposure: Tensor) -> Linear:
+    """The logarithm of the expected `counts` for each unit of `exposure`."""
+    return _fit(features, lambda log_rate: (exposure * log_rate.exp() - counts * log_rate).sum())
+
+
+@dataclass(frozen=True)
+class Ridge:
+    """A linear model of many unnamed features, whose result stays within what the fit saw."""
+
+    weights: list[float]
+    bias: float
+    range: list[float]
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return (features.double() @ self._weights + self.bias).clamp(*self.range).float()
+
+    @cached_property
+    def _weights(self) -> Tensor:
+        return torch.tensor(self.weights, dtype=torch.float64, device="cpu")
+
+    @classmethod
+    def fit(cls, features: Tensor, target: Tensor, weight: Tensor, penalty: float) -> Self:
+        """Least squares, with `penalty` on the weights of the standardised features."""
+        features, target = features[weight > 0].double(), target[weight > 0].double()
+        weight = (weight[weight > 0] / weight[weight > 0].mean()).double()
+        mean, centre = weight @ features / weight.sum(), weight @ target / weight.sum()
+        gain = _inverse_deviation(features)
+        z = (features - mean) * gain
+        gram = (z.T * weight) @ z + penalty * torch.eye(len(gain))
+        weights = torch.linalg.solve(gram, (z.T * weight) @ (target - centre)) * gain
+        seen = [target.min().item(), target.max().item()]
+        return cls(weights.tolist(), (centre - weights @ mean).item(), seen)
+
+
+@dataclass(frozen=True)
+class Mahalanobis:
+    """The distance from a set of vectors, in units of their own spread."""
+
+    mean: list[float]
+    whitening: list[list[float]]
+
+    def __call__(self, vectors: Tensor) -> Tensor:
+        return self.whitened(vectors).norm(dim=1)
+
+    def whitened(self, vectors: Tensor) -> Tensor:
+        """The principal components, each in units of its standard deviation."""
+        mean, whitening = self._tensors
+        return (vectors - mean) @ whitening
+
+    @cached_property
+    def _tensors(self) -> tuple[Tensor, Tensor]:
+        return torch.tensor(self.mean, device="cpu"), torch.tensor(self.whitening, device="cpu")
+
+    @classmethod
+    def fit(cls, vectors: Tensor, components: int | None = None) -> Self:
+        """With all principal components, or with only the largest ones."""
+        mean, gain = vectors.double().mean(0), _inverse_deviation(vectors.double())
+        z = (vectors - mean) * gain
+        variance, axes = torch.linalg.eigh(z.T @ z / len(z))
+        whitening = gain[:, None] * axes / (variance + _SHRINKAGE).sqrt()
+        return cls(mean.tolist(), _short(whitening[:, -(components or len(gain)) :]))
+
+
+def cross_fit(
+    fit: Callable[[Tensor], M], predict: Callable[[M], Tensor], fold: Tensor
+) -> tuple[M, Tensor]:
+    """The model of all rows, and for each row the prediction of a model that never saw its fold.
+
+    `fit` takes a mask of the rows, and `predict` gives a value for every row.
+    """
+    model = fit(torch.ones_like(fold, dtype=torch.bool))
+    held_out = predict(model).clone()
+    for number in fold.unique():
+        held_out[fold == number] = predict(fit(fold != number))[fold == number]
+    return model, held_out
+
+
+def _inverse_deviation(table: Tensor) -> Tensor:
+    """A feature that never varies, such as a single model's epistemic spread, gets no weight."""
+    deviation = table.std(0).nan_to_num(0)
+    return torch.where(deviation > 1e-5, 1 / deviation, 0)
+
+
+def _short(values: Tensor) -> list[list[float]]:
+    """With just the digits of a float32, which halves the file."""
+    return values.float().numpy().astype(str).astype(float).tolist()
+
+
 @torch.enable_grad()
 def _fit(features: Features, nll: Callable[[Tensor], Tensor], *others: Tensor) -> Linear:
     table = torch.stack(list(features.values()), dim=-1).double()
-    deviation, mean = torch.std_mean(table.flatten(0, -2), dim=0)
-    # A feature that never varies, such as a single model's epistemic spread, gets no weight.
-    gain = torch.where(deviation > 1e-5, 1 / deviation, 0)
+    mean, gain = table.flatten(0, -2).mean(0), _inverse_deviation(table.flatten(0, -2))
     standardised = (table - mean) * gain
     weights = table.new_zeros(len(features), requires_grad=True)
     bias = table.new_zeros((), requires_grad=True)

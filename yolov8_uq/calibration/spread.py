@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.distributions import Normal, StudentT
 
+from yolov8_uq.ops.rows import Rows
+
 _SUMMARY_LEVEL = 0.9
 
 
 @dataclass(frozen=True, eq=False)
-class EdgeSpread:
+class EdgeSpread(Rows):
     """Student-t errors about the predicted edges; Gaussian with infinite degrees of freedom."""
 
     scale: Tensor  # [N, 4] px

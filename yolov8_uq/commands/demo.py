@@ -1,4 +1,4 @@
-"""The whole pipeline on generated scenes: train, evaluate, draw and report."""
+"""The whole pipeline on generated scenes: train, calibrate, evaluate, draw and report."""
 
 import logging
 import multiprocessing
@@ -7,16 +7,18 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
 from tqdm import tqdm
 
 from yolov8_uq.commands.arguments import parse
+from yolov8_uq.commands.calibrate import CalibrateConfig, calibrate
 from yolov8_uq.commands.predict import PredictConfig, predict
 from yolov8_uq.data.augment import AugmentConfig
 from yolov8_uq.data.images import list_images
-from yolov8_uq.data.scenes import SIZE, SceneObject, write_scenes
+from yolov8_uq.data.scenes import SIZE, UNSEEN, SceneObject, write_scenes
 from yolov8_uq.folders import claim
 from yolov8_uq.model.dropout import DropoutSettings
 from yolov8_uq.ops.boxes import iou
@@ -58,11 +60,16 @@ def run_demo(config: DemoConfig) -> str:
     """Returns what to show the user."""
     scenes = config.out / "scenes"
     write_scenes(scenes, "train", 1440, config.seed)
-    objects = write_scenes(scenes, "val", 96, config.seed)
+    write_scenes(scenes, "calibration", 200, config.seed, stars="absent")
+    objects = write_scenes(scenes, "val", 96, config.seed, stars="labelled")
+    methods, file = _train_methods(config, scenes), config.out / "calibration.json"
+    common: dict[str, Any] = {"weights": methods["ensemble"].weights, "device": config.device}
+    calibrate(CalibrateConfig(data=scenes, split="calibration", out=file, copies=800, **common))
     study = StudyConfig(
         data=scenes,
         out=config.out / "study",
-        methods=_train_methods(config, scenes),
+        methods=methods | {"calibrated": replace(methods["ensemble"], calibration=file)},
+        unknown_classes=UNSEEN,
         corruptions=("gaussian_noise", "motion_blur"),
         severities=(1, 3, 5),
         resamples=200,
@@ -74,22 +81,22 @@ def run_demo(config: DemoConfig) -> str:
     readings = {
         name: _by_kind(pipeline.predictor()(images), objects)
         for name, pipeline in study.pipelines().items()
+        if name in methods
     }
     by_kind = pd.concat(readings, names=["method"]).reset_index("method")
     write_table(by_kind, config.out / "by_kind.csv")
     shown = tuple(map(str, images[:_PICTURES]))
-    predict(
-        PredictConfig(
-            weights=study.methods["ensemble"].weights,
-            images=shown,
-            out=config.out,
-            device=config.device,
-        )
+    predict(PredictConfig(images=shown, out=config.out, **common))
+    recalls = results[results.metric.isin(["recall", "expected_recall"])].query(
+        "method == 'calibrated'"
     )
+    recalls = recalls.pivot(index=["corruption", "severity"], columns="metric", values="value")
     return (
         f"\n{overview(results)}\n\n"
         "Each method's uncertainty for objects of known kinds (sigmas in px):\n"
         f"{by_kind.to_string(index=False, float_format=number, na_rep='-')}\n\n"
+        "The recall that the calibrated ensemble expects without labels, and the true one:\n"
+        f"{recalls.reset_index().to_string(index=False, float_format=number)}\n\n"
         f"Pictures: {config.out / 'pictures'}\n"
         f"Report:   {write_report(ReportConfig(study.out))}"
     )
@@ -103,6 +110,7 @@ def _train_methods(config: DemoConfig, scenes: Path) -> dict[str, StudyMethod]:
     ensemble = TrainConfig(
         data=scenes,
         out=config.out / "ensemble",
+        val_split="calibration",
         epochs=6,
         image_size=SIZE,
         members=3,

@@ -21,11 +21,11 @@ from yolov8_uq.data.video import is_video
 from yolov8_uq.errors import require
 from yolov8_uq.files import file_digest, short_name
 from yolov8_uq.folders import STATE, OutputFolder, Record, claim
+from yolov8_uq.outputs.images import MISTAKES, ImagesWriter, RankingWriter
 from yolov8_uq.outputs.pipeline import Pipeline
 from yolov8_uq.outputs.progress import Progress
-from yolov8_uq.outputs.ranking import RankingWriter
 from yolov8_uq.outputs.writers import WRITERS, CocoResultsWriter, Id, Job
-from yolov8_uq.predictor import PipelineConfig, Predictor
+from yolov8_uq.predictor import PipelineConfig, Predictor, needs_context
 from yolov8_uq.settings import plain, several
 from yolov8_uq.uncertainty.measures import MEASURES
 
@@ -51,7 +51,9 @@ class PredictConfig(PipelineConfig):
     pictures: bool = True
     """Draw each image's detections."""
     rank_by: str | None = None
-    """The measure that orders ranking.csv: epistemic_class, or for one pass aleatoric_class."""
+    """What orders ranking.csv: expected_mistakes with a calibration; otherwise a measure, by
+    default epistemic_class, or for one pass aleatoric_class.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,17 +67,17 @@ class PredictConfig(PipelineConfig):
         )
         require(set(several(self.formats)) <= WRITERS.keys(), f"formats must be of {list(WRITERS)}")
         require(not (self.images and self.data), "give images or data, but not both")
-        require(self.rank_by in (None, *MEASURES), f"rank_by must be one of {list(MEASURES)}")
+        orders = [MISTAKES, *MEASURES]
+        require(self.rank_by in (None, *orders), f"rank_by must be one of {orders}")
 
 
 def main(arguments: Sequence[str]) -> None:
     config = parse(PredictConfig, "predict", arguments, bare="images")
-    images, detections = predict(config)
-    print(f"{detections} detections in {images} images: {config.out}")
+    print(predict(config))
 
 
-def predict(config: PredictConfig) -> tuple[int, int]:
-    """Returns the numbers of images and detections. Unreadable files are reported at the end."""
+def predict(config: PredictConfig) -> str:
+    """Returns a summary, with a calibration's verdict. Unreadable files are reported at the end."""
     dataset = load_dataset(config.data, config.split) if config.data else None
     files = [*map(Path, dataset.paths.tolist())] if dataset else find_inputs(several(config.images))
     with claim(config.out) as folder:
@@ -84,6 +86,9 @@ def predict(config: PredictConfig) -> tuple[int, int]:
         kinds = [kind for name, kind in WRITERS.items() if name in several(config.formats)]
         kinds += [RankingWriter, *([CocoResultsWriter] if dataset else [])]
         writers = [kind(job) for kind in kinds]
+        model = predictor.calibration and predictor.calibration.image_model
+        images = [ImagesWriter(job, model)] if model else []
+        writers += images
         names = [name for writer in writers for name in writer.file_names()]
         folder.check(names + [f"pictures/{name}" for name in job.pictures.values() if name])
 
@@ -102,13 +107,15 @@ def predict(config: PredictConfig) -> tuple[int, int]:
                 writer.finish()
         kept = (name for file, name in job.pictures.items() if file not in pipeline.failures)
         _remove_stale(folder, folder.written | {f"pictures/{name}" for name in kept})
+        summary = [f"{pipeline.detections} detections in {pipeline.images} images: {config.out}"]
+        summary += [writer.verdict() for writer in images]
         require(
             not failures,
             f"left out {len(failures)} of {len(files)} files; the rest are in {config.out}. "
             f"The first: {failures and failures[0]}",
         )
         progress.clear()
-    return pipeline.images, pipeline.detections
+    return "\n".join(summary)
 
 
 def find_inputs(patterns: tuple[str, ...]) -> list[Path]:
@@ -146,7 +153,10 @@ def _job(
     config: PredictConfig, predictor: Predictor, files: list[Path], dataset: Dataset | None
 ) -> Job:
     sampler, classes = predictor.sampler, predictor.classes
-    rank_by = config.rank_by or ("epistemic_class" if sampler.has_epistemic else "aleatoric_class")
+    measure = "epistemic_class" if sampler.has_epistemic else "aleatoric_class"
+    has_misses = needs_context(predictor.calibration)
+    rank_by = config.rank_by or (MISTAKES if has_misses else measure)
+    require(has_misses or rank_by != MISTAKES, f"rank_by {MISTAKES} needs a current calibration")
     if not sampler.has_epistemic:
         missing = "one plain pass has no epistemic uncertainty; add --tta.flip, or more weights"
         require(not rank_by.startswith("epistemic"), f"rank_by: {missing}")
@@ -198,7 +208,8 @@ def _identity(config: PredictConfig, predictor: Predictor) -> str:
 
 def _remove_stale(folder: OutputFolder, current: set[str]) -> None:
     """Remove what earlier runs of `predict` wrote and this one did not."""
-    files = [CocoResultsWriter.file_name, *(kind.file_name for kind in WRITERS.values())]
+    files = [CocoResultsWriter.file_name, ImagesWriter.file_name]
+    files += [kind.file_name for kind in WRITERS.values()]
     ours = ("pictures/", "prelabels/", *files)
     folder.remove(name for name in set(folder.names()) - current if name.startswith(ours))
     for name in ("pictures/.*", *(f".{file}" for file in files)):

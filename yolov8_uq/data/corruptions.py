@@ -58,6 +58,13 @@ def corrupted_size(size: tuple[int, int], image_size: int = _BENCHMARK_SIDE) -> 
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
+def shrunk(pixels: Pixels, image_size: int) -> Pixels:
+    size = pixels.shape[1], pixels.shape[0]
+    if (smaller := corrupted_size(size, image_size)) == size:
+        return pixels
+    return np.asarray(cv2.resize(pixels, smaller, interpolation=cv2.INTER_AREA), np.uint8)
+
+
 def corrupt(
     pixels: Pixels, condition: Condition, image_name: str, image_size: int = _BENCHMARK_SIDE
 ) -> Pixels:
@@ -67,9 +74,7 @@ def corrupt(
     """
     if condition == CLEAN:
         return pixels
-    size = pixels.shape[1], pixels.shape[0]
-    if (smaller := corrupted_size(size, image_size)) != size:
-        pixels = np.asarray(cv2.resize(pixels, smaller, interpolation=cv2.INTER_AREA), np.uint8)
+    pixels = shrunk(pixels, image_size)
     if condition.corruption not in _BY_COLOUR:
         return _apply(pixels, condition, image_name)
     codes = pixels.astype(np.int32) @ np.array([1, 1 << 8, 1 << 16], np.int32)

@@ -81,6 +81,8 @@ class Dataset:
     """What the reader mended or left out."""
     white_level: int | None = None
     """The value of white in 16-bit images."""
+    unknown: Truth | None = None
+    """Objects of classes that the model is not meant to know. They are no part of `truth`."""
 
     @classmethod
     def from_records(
@@ -194,7 +196,7 @@ class Dataset:
             not unknown,
             f"{self.source}: the model has no class named {', '.join(map(repr, unknown[:5]))}, or "
             f"several; its classes are {', '.join(classes[:8])}{', ...' * (len(classes) > 8)}. "
-            "Rename the labels, or fine-tune the model on them with its detector not frozen",
+            "Rename the labels, list them in unknown_classes, or fine-tune the model on them",
         )
         lookup = [index.get(name, -1) for name in self.classes]
         ids = dict(zip(lookup, self.category_ids, strict=True))
@@ -204,6 +206,42 @@ class Dataset:
             category_ids=tuple(ids.get(label, UNLABELLED) for label in range(len(classes))),
             truth=replace(self.truth, labels=torch.tensor(lookup).long()[self.truth.labels]),
             dummy=None,
+        )
+
+    def select(self, indices: Sequence[int]) -> Self:
+        """These images in this order, which may repeat some, with their labels."""
+        spans = [np.arange(self.starts[index], self.starts[index + 1]) for index in indices]
+        counts = torch.tensor([len(span) for span in spans])
+        chosen = self._with_rows(np.concatenate(spans), torch.repeat_interleave(counts), len(spans))
+        columns = {
+            n: getattr(self, n)[list(indices)] for n in ("paths", "ids", "sizes", "label_files")
+        }
+        return replace(chosen, **columns)
+
+    def labelled_as(self, names: Sequence[str]) -> Tensor:
+        """[rows of truth] whether each has one of the classes `names`."""
+        labels = match_names(tuple(map(_plain_name, names)), self.classes)
+        missing = [name for name in names if _plain_name(name) not in labels]
+        require(not missing, f"{self.source}: has no class named {', '.join(map(repr, missing))}")
+        return torch.isin(self.truth.labels, torch.tensor(list(labels.values()), dtype=torch.long))
+
+    def with_unknown(self, names: Sequence[str]) -> Self:
+        """The same data with the objects of the classes `names` moved to `unknown`."""
+        if not names:
+            return self
+        unknown = self.labelled_as(names)
+        known = self._with_rows(
+            (~unknown).nonzero()[:, 0].numpy(), self.truth.image[~unknown], len(self)
+        )
+        return replace(known, unknown=self.truth[unknown & ~self.truth.crowd])
+
+    def _with_rows(self, rows: np.ndarray, image: Tensor, images: int) -> Self:
+        return replace(
+            self,
+            starts=np.searchsorted(image.numpy(), np.arange(images + 1)),
+            truth=replace(self.truth[torch.from_numpy(rows)], image=image),
+            origins=self.origins[rows],
+            row_of_written=np.arange(len(rows)),
         )
 
     def with_dummy(self) -> Self:

@@ -1,25 +1,57 @@
 """Random camera faults, from which a calibration learns how a detector fails.
 
-They share no code with `corruptions`, so that a study under those remains a test on unseen faults.
+None is one of the study's corruptions, so that a study remains a test on faults that are new.
 Each takes RGB values from 0 to 1 and a strength from 0 to 1.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
 
 import cv2
 import numpy as np
 
+from yolov8_uq.data.corruptions import shrunk
+from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.images import Pixels
 
 Rng = np.random.Generator
 _TWO_FAULTS = 0.2
 
 
-def degrade(pixels: Pixels, rng: Rng) -> Pixels:
-    """The image with one random fault, or sometimes with two weaker ones."""
-    values, count = pixels.astype(np.float32) / 255, 1 + (rng.random() < _TWO_FAULTS)
-    for index in np.sort(rng.choice(len(_FAULTS), count, replace=False)):
-        values = _FAULTS[index](values, rng.random() ** count, rng).clip(0, 1)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WithCopies(Dataset):
+    """A data set followed by degraded copies of its images, with the same labels."""
+
+    original: np.ndarray  # [images] the clean image that each shows
+    fault: np.ndarray  # [images] counted from 1; 0 for a clean image
+    image_size: int
+
+    @classmethod
+    def of(cls, dataset: Dataset, copies: int, image_size: int) -> Self:
+        """The `copies` take the images and the faults in turn, for a network of `image_size`."""
+        rng, clean = np.random.default_rng(0), np.arange(len(dataset))
+        original = np.concatenate([clean, np.resize(rng.permutation(clean), copies)])
+        faults = rng.permutation(np.arange(copies) % len(FAULTS)) + 1
+        fields = vars(dataset.select(original.tolist()))
+        return cls(
+            **fields, original=original, fault=np.append(0 * clean, faults), image_size=image_size
+        )
+
+    def image(self, index: int) -> Pixels:
+        pixels = super().image(index)
+        if not self.fault[index]:
+            return pixels
+        rng = np.random.default_rng(index)
+        return degrade(shrunk(pixels, self.image_size), self.fault[index] - 1, rng)
+
+
+def degrade(pixels: Pixels, fault: int, rng: Rng) -> Pixels:
+    """The image with this fault at a random strength, or sometimes with two weaker faults."""
+    faults = {fault, int(rng.integers(len(FAULTS)))} if rng.random() < _TWO_FAULTS else {fault}
+    values = pixels.astype(np.float32) / 255
+    for index in sorted(faults):
+        values = FAULTS[index](values, rng.random() ** len(faults), rng).clip(0, 1)
     return _bytes(values)
 
 
@@ -72,9 +104,9 @@ def _defocus(values: np.ndarray, strength: float, rng: Rng) -> np.ndarray:
 
 
 def _shake(values: np.ndarray, strength: float, rng: Rng) -> np.ndarray:
-    """The camera moves in a line. The labels hold for any one moment of the exposure."""
-    length, angle, start = 3 + 37 * strength, rng.uniform(0, 2 * np.pi), rng.random()
-    path = np.outer(np.linspace(-start, 1 - start, 80) * length, [np.sin(angle), np.cos(angle)])
+    """The camera moves in a line. The labels hold for the moment at which the exposure began."""
+    length, angle = 3 + 32 * strength, rng.uniform(0, 2 * np.pi)
+    path = np.outer(np.linspace(0, length, 80), [np.sin(angle), np.cos(angle)])
     reach = int(np.abs(path).max()) + 1
     kernel = np.zeros((2 * reach + 1,) * 2, np.float32)
     np.add.at(kernel, tuple(np.rint(path).astype(int).T + reach), 1 / len(path))
@@ -112,7 +144,7 @@ def _compression(values: np.ndarray, strength: float, rng: Rng) -> np.ndarray:
 
 
 # In the order in which light meets them. Blur, noise and low resolution are the commonest.
-_FAULTS: list[Callable[[np.ndarray, float, Rng], np.ndarray]] = [
+FAULTS: list[Callable[[np.ndarray, float, Rng], np.ndarray]] = [
     *(_haze, _heat_shimmer, _dirt, _glare, _darkness, _colour_cast),
     *(_defocus, _shake, _shake, _low_resolution, _low_resolution),
     *(_noise, _noise, _dead_pixels, _compression),

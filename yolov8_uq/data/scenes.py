@@ -4,12 +4,12 @@ Red discs and green squares are the two classes. Beside plain ones there are thr
 
     blurred     soft edges, and each labelled edge off by a Gaussian of known sigma
     ambiguous   half disc and half square, labelled by the toss of a coin
-    unseen      striped stars, never in the training images and never labelled
+    unseen      striped stars, never in the training images
 """
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import cv2
 import numpy as np
@@ -21,6 +21,7 @@ from yolov8_uq.seeding import derive_seed
 
 SIZE = 96
 CLASSES = ("disc", "square")
+UNSEEN = "star"
 SIGMAS_PX = (1.0, 2.0, 3.0)
 KINDS = {"plain": 0.35, "blurred": 0.5, "ambiguous": 0.15, "unseen": 0.2}
 """How often each occurs, relative to the others."""
@@ -39,12 +40,19 @@ class SceneObject(NamedTuple):
     labelled_box: tuple[float, ...]
 
 
-def write_scenes(root: Path, split: str, count: int, seed: int = 0) -> list[SceneObject]:
+def write_scenes(
+    root: Path,
+    split: str,
+    count: int,
+    seed: int = 0,
+    stars: Literal["absent", "unlabelled", "labelled"] = "unlabelled",
+) -> list[SceneObject]:
     """Add a split to a COCO data set at `root`, and return what is really in its images."""
+    classes = (*CLASSES, UNSEEN) if stars == "labelled" else CLASSES
     images, objects = [], []
     for index in range(count):
         rng = np.random.default_rng(derive_seed(seed, split, index))
-        pixels, drawn = draw_scene(index, rng, with_unseen=split != "train")
+        pixels, drawn = draw_scene(index, rng, with_unseen=split != "train" and stars != "absent")
         name = f"{split}{index:04}.bmp"
         with atomic_write(root / "images" / split / name) as file:
             Image.fromarray(pixels).save(file, "BMP")
@@ -52,8 +60,10 @@ def write_scenes(root: Path, split: str, count: int, seed: int = 0) -> list[Scen
         objects += drawn
     document = {
         "images": images,
-        "categories": [{"id": id, "name": name} for id, name in enumerate(CLASSES)],
-        "annotations": [_annotation(id, o) for id, o in enumerate(objects) if o.kind != "unseen"],
+        "categories": [{"id": id, "name": name} for id, name in enumerate(classes)],
+        "annotations": [
+            _annotation(id, o) for id, o in enumerate(objects) if o.label < len(classes)
+        ],
     }
     write_text(root / "annotations" / f"instances_{split}.json", json.dumps(document))
     return objects
@@ -78,6 +88,7 @@ def draw_scene(
             cover = cv2.GaussianBlur(cover, (0, 0), 1.25 * sigma)
         canvas = canvas + cover[..., None] * (colour - canvas)
         noisy = box + rng.normal(0, sigma, 4)
+        label = len(CLASSES) if kind == "unseen" else label
         objects.append(SceneObject(index, kind, tuple(box), sigma, label, tuple(noisy)))
     return (canvas + rng.normal(0, 3, canvas.shape)).clip(0, 255).astype(np.uint8), objects
 

@@ -7,13 +7,13 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from yolov8_uq.calibration import BASELINES, Calibration
+from yolov8_uq.calibration import BASELINES, Calibrated
 from yolov8_uq.calibration.features import predicted_variances
 from yolov8_uq.calibration.spread import EdgeSpread
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.ops.boxes import area, edge_sides, relative_variance, variances
 from yolov8_uq.ops.matching import CORRECT_IOU, Matcher, Matches
-from yolov8_uq.structures import Detections
+from yolov8_uq.structures import CalibratedDetections, Detections, ImageEstimates
 from yolov8_uq.uncertainty.measures import MEASURES, comparable
 
 SIZE_BASELINE_FRACTION = 0.05
@@ -41,30 +41,29 @@ class Judgement:
     """`raw`, `found` and `matches` have the same rows. Matching goes by the raw scores."""
 
     dataset: Dataset
-    calibration: Calibration | None
     raw: Detections
     found: Detections
     """What the predictor returns: `raw`, calibrated if it has a calibration."""
     matcher: Matcher
     matches: Matches
+    baselines: dict[str, EdgeSpread] | None = None
+    """With a calibration, the errors of the edges by each fitted baseline."""
+    images: ImageEstimates | None = None
 
     @classmethod
-    def of(
-        cls,
-        raw: Detections,
-        dataset: Dataset,
-        calibration: Calibration | None = None,
-        confidence: float = 0,
-    ) -> Self:
+    def of(cls, raw: Detections, dataset: Dataset, calibrated: Calibrated | None = None) -> Self:
         """Judge the detections of the classes that `dataset` labels. It has the model's classes."""
-        found = raw
-        if calibration:
-            found = calibration.apply(raw, dataset.sizes, confidence)
-            raw = raw[calibration.reports(raw, confidence)]
-        labelled = dataset.labelled_classes()[raw.labels]
-        raw, found = raw[labelled], found[labelled]
+        raw = raw[calibrated.kept] if calibrated else raw
+        rows = dataset.labelled_classes()[raw.labels]
+        raw = raw[rows]
         matcher = Matcher(raw, dataset.truth)
-        return cls(dataset, calibration, raw, found, matcher, matcher.at(CORRECT_IOU))
+        matches = matcher.at(CORRECT_IOU)
+        if not calibrated:
+            return cls(dataset, raw, raw, matcher, matches)
+        baselines = {name: spread[rows] for name, spread in calibrated.baselines.items()}
+        return cls(
+            dataset, raw, calibrated.found[rows], matcher, matches, baselines, calibrated.images
+        )
 
     def errors_px(self) -> Tensor:
         """[N, 4] the true edges less the detected ones; NaN unless the detection is correct."""
@@ -86,9 +85,11 @@ class Judgement:
 
         None stands for a spread that needs a field which the detector lacks.
         """
-        raw, spreads = self.raw[self.matches.correct], dict.fromkeys(("", *BASELINES))
-        if self.calibration:
-            return spreads | self.calibration.spreads(raw, self.dataset.sizes)
+        correct, spreads = self.matches.correct, dict.fromkeys(("", *BASELINES))
+        if self.baselines and isinstance(self.found, CalibratedDetections):
+            fitted = {"": EdgeSpread(self.found.edge_scale, self.found.degrees_of_freedom)}
+            return spreads | {name: own[correct] for name, own in (fitted | self.baselines).items()}
+        raw = self.raw[correct]
         predicted = predicted_variances(raw)
         if "aleatoric" in predicted:
             predicted[""] = variances(raw.total_cov)
@@ -109,6 +110,7 @@ class Judgement:
         return {
             "score": 1 - self.found.scores,
             **{name: comparable(self.found, name) for name in MEASURES},
+            **{name: v for name, v in self.found.optional.items() if name == "feature_distance"},
             "confidence": 1 - self.raw.scores,
             "dfl": relative_variance(dfl, self.raw.boxes),
             "size": -area(self.raw.boxes),

@@ -6,12 +6,16 @@ interval. Detections in a crowd count as detections, but neither as right nor as
 
 from collections.abc import Callable
 
+import torch
+
 from yolov8_uq.metrics.bootstrap import Bootstrap, Estimate
 from yolov8_uq.metrics.box_scores import box_scores
 from yolov8_uq.metrics.calibration_error import dece, laece
 from yolov8_uq.metrics.judgement import Judgement
 from yolov8_uq.metrics.ranking import Ranking
 from yolov8_uq.ops.boxes import area, diameter
+from yolov8_uq.ops.matching import CORRECT_IOU
+from yolov8_uq.ops.overlaps import join_pairs, overlaps_between
 from yolov8_uq.structures import CalibratedDetections
 from yolov8_uq.uncertainty.measures import MEASURES
 
@@ -76,10 +80,44 @@ def finding_errors(judgement: Judgement, bootstrap: Bootstrap) -> Scores:
     return scores
 
 
+def expectations(judgement: Judgement, bootstrap: Bootstrap) -> Scores:
+    """What a calibration expects of these images without seeing their labels."""
+    found, images = judgement.found, judgement.images
+    if not isinstance(found, CalibratedDetections):
+        return {}
+    hits = bootstrap.total(found.image, found.scores)
+    scores = {"expected_precision": hits / bootstrap.total(found.image)}
+    if images is not None:
+        misses = bootstrap.total(images.image, images.expected_misses)
+        scores["expected_recall"] = hits / (hits + misses)
+        scores["unfamiliar"] = bootstrap.mean(images.image, images.unfamiliar)
+        scores["trusted"] = bootstrap.mean(images.image, images.trusted)
+    return scores
+
+
+def unknown_objects(judgement: Judgement, bootstrap: Bootstrap) -> Scores:
+    """How often an unknown object is taken for a known one, and which measure gives that away."""
+    found, unknown, correct = judgement.found, judgement.dataset.unknown, judgement.matches.correct
+    if unknown is None:
+        return {}
+    pieces = overlaps_between(found.boxes, unknown.boxes, found.image, unknown.image, CORRECT_IOU)
+    row, target, _ = join_pairs(pieces, found.scores)
+    on_unknown = torch.zeros_like(correct).index_fill_(0, row, True) & ~correct
+    mistaken = torch.zeros_like(unknown.crowd).index_fill_(0, target[on_unknown[row]], True)
+    rows = on_unknown | correct
+    ranking = Ranking(found.image[rows], on_unknown[rows], on_unknown[rows].float(), bootstrap)
+    return {"unknown_mistaken": bootstrap.mean(unknown.image, mistaken)} | {
+        f"unknown_auroc_{name}": ranking(values[rows])[0]
+        for name, values in judgement.uncertainties().items()
+    }
+
+
 SCORES: list[Callable[[Judgement, Bootstrap], Scores]] = [
     counts,
     mean_measures,
     box_spread,
     score_calibration,
     finding_errors,
+    expectations,
+    unknown_objects,
 ]

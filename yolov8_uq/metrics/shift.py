@@ -58,7 +58,8 @@ def shift_detection(clean: Judgement, corrupted: Judgement, bootstrap: Bootstrap
 def _by_image(judgement: Judgement) -> dict[str, Tensor]:
     """An image without detections counts as the most uncertain of all."""
     image, nothing = judgement.found.image, torch.full((len(judgement.dataset),), torch.inf)
-    return {
+    novelty = {} if judgement.images is None else {"novelty": judgement.images.novelty}
+    return novelty | {
         name: nothing.scatter_reduce(0, image, values, "mean", include_self=False)
         for name, values in judgement.uncertainties().items()
     }

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from yolov8_uq import structures
-from yolov8_uq.structures import Detections
+from yolov8_uq.structures import Boxes, Detections
 
 
 class Finished(NamedTuple):
@@ -64,8 +64,8 @@ def _checksum(line: bytes) -> bytes:
     return b"%08x " % zlib.crc32(line)
 
 
-def _encode(value: Detections | torch.Tensor) -> dict[str, Any]:
-    if isinstance(value, Detections):
+def _encode(value: Boxes | torch.Tensor) -> dict[str, Any]:
+    if isinstance(value, Boxes):
         return {"class": type(value).__name__, "fields": vars(value)}
     numbers = value.numpy()
     encoded = base64.b64encode(numbers.tobytes()).decode()

@@ -292,6 +292,7 @@ def _one_box_each(found: Detections) -> Detections:
 
 def _summary(found: Detections) -> dict[str, Tensor]:
     measures = {name: getattr(found, name) for name in MEASURES}
+    measures |= {name: v for name, v in found.optional.items() if name == "feature_distance"}
     raw = {"confidence": found.confidence} if isinstance(found, CalibratedDetections) else {}
     return {"score": found.scores, **raw, "support": found.support, **measures}
 

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib import metadata
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,10 @@ from yolov8_uq.hardware import World, resolve_device
 from yolov8_uq.metrics.bootstrap import Bootstrap
 from yolov8_uq.metrics.coco_map import Caps
 from yolov8_uq.metrics.regions import true_regions
-from yolov8_uq.predictor import Predictor
+from yolov8_uq.predictor import Predictor, needs_context
+from yolov8_uq.process import reusing_freed_memory
 from yolov8_uq.provenance import record_run
+from yolov8_uq.settings import several
 from yolov8_uq.study.config import StudyConfig
 from yolov8_uq.study.results import AllScores, comparisons_table, results_table, write_table
 from yolov8_uq.study.sampling import choose_store, fill_stores
@@ -47,6 +50,7 @@ _DEFAULT_NAMES = {
 }
 
 
+@reusing_freed_memory()
 def evaluate(
     config: StudyConfig,
     world: World | None = None,
@@ -65,7 +69,8 @@ def evaluate(
         dataset = config.dataset()
         log.info("Scoring on %s", dataset.summary())
         digests = dataset.image_digests()
-        study = Study(config.out, config.data, config.split, dataset, [], images_digest(digests))
+        unknown, images = several(config.unknown_classes), images_digest(digests)
+        study = Study(config.out, config.data, config.split, dataset, [], images, unknown)
         methods = {method.name: method for method in study.earlier_methods()}
         new = _sample(config, _sources(config, dataset, predictors or {}), dataset, digests, world)
         if kept := [name for name in methods if name not in new]:
@@ -101,7 +106,8 @@ def _sample(
     world: World,
 ) -> dict[str, Method]:
     conditions, largest = config.conditions(), int(dataset.sizes.max())
-    data = {name: dataset.with_classes(source.classes) for name, (source, _) in sources.items()}
+    known = dataset.with_unknown(several(config.unknown_classes))
+    data = {name: known.with_classes(source.classes) for name, (source, _) in sources.items()}
     _check_calibrations({name: source for name, (source, _) in sources.items()}, dataset, digests)
     methods: dict[str, Method] = {}
     by_size: dict[int, dict[SampleStore, Source]] = defaultdict(dict)
@@ -155,6 +161,7 @@ def _identity(name: str, source: Source, dataset: Dataset, digests: list[str]) -
         "names": [dataset.name(index) for index in range(len(dataset))],
     }
     identity |= {"white_level": dataset.white_level} if dataset.white_level else {}
+    identity |= {"context": True} if needs_context(source.calibration) else {}
     if not isinstance(source, Predictor):
         return identity | {"files": source.digests, "ids": [dataset.category_ids, *dataset.ids]}
     if any(isinstance(module, ExternalDetector) for module in source.sampler.modules()):
@@ -171,8 +178,11 @@ def _score(config: StudyConfig, study: Study, new: set[str], world: World) -> pd
     masks = (
         read_segmentations(dataset) if config.pdq_truth == "masks" else [None] * len(dataset.truth)
     )
-    regions, bootstrap = true_regions(dataset, masks), Bootstrap(len(dataset), config.resamples)
-    saved = SavedScores(config.out, (dataset.fingerprint(), config.resamples, config.pdq_truth))
+    known = ~dataset.labelled_as(study.unknown_classes)
+    regions = list(compress(true_regions(dataset, masks), known.tolist()))
+    bootstrap = Bootstrap(len(dataset), config.resamples)
+    protocol = dataset.fingerprint(), study.unknown_classes, config.resamples, config.pdq_truth
+    saved = SavedScores(config.out, protocol)
     own: AllScores = {}
     mine = study.methods[world.rank :: world.size]
     for method in tqdm(mine, "scoring", unit="method", disable=not world.is_main):

@@ -18,7 +18,7 @@ from yolov8_uq.files import write_text
 from yolov8_uq.hardware import World
 from yolov8_uq.metrics.coco_map import Caps
 from yolov8_uq.ops.overlaps import overlaps_between
-from yolov8_uq.predictor import Predictor
+from yolov8_uq.predictor import Predictor, needs_context
 from yolov8_uq.structures import Boxes
 from yolov8_uq.study.sources import Source
 from yolov8_uq.study.store import SampleStore
@@ -63,7 +63,11 @@ def _is_current(store: SampleStore, source: Source, chunks: Chunks, condition: C
     images = torch.from_numpy(chunks.indices[chunk])
     boxes = stored[0].image.bincount(minlength=len(chunks.dataset))[images]
     images = images[boxes.argsort(descending=True, stable=True)[:_CHECKED_IMAGES]]
-    fresh = source.sample_chunk(chunks.read(condition, images.tolist()), _map_boxes(chunks))
+    fresh = source.sample_chunk(
+        chunks.read(condition, images.tolist()),
+        _map_boxes(chunks),
+        needs_context(source.calibration),
+    )
     exact = not isinstance(source, Predictor) or source.dtype == torch.float32
     return all(
         _agree(old[torch.isin(old.image, images)], new, *((1e-3, 0.02) if exact else (0.1, 0.2)))
@@ -108,8 +112,8 @@ def fill_stores(
     def fill(condition: Condition, number: int, chunk: Chunk) -> None:
         for store, source in sources.items():
             if not store.has(condition, number):
-                sampled = source.sample_chunk(chunk, map_boxes)
-                store.write(condition, number, sampled.samples, sampled.ranked)
+                context = needs_context(source.calibration)
+                store.write(condition, number, source.sample_chunk(chunk, map_boxes, context))
 
     units = []
     if world.is_main:

@@ -9,22 +9,25 @@ from typing import Any
 
 import torch
 
+from yolov8_uq.calibration.images import WEAK_SCORE
 from yolov8_uq.data.chunks import Chunk
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.formats import load_dataset
+from yolov8_uq.data.letterbox import Letterbox
 from yolov8_uq.errors import InputError, require
 from yolov8_uq.files import file_digest
+from yolov8_uq.hardware import in_threads
 from yolov8_uq.predictor import (
     InferenceConfig,
     PipelineConfig,
     Predictor,
     Sampled,
-    checked_calibration,
 )
 from yolov8_uq.settings import part_of, several
-from yolov8_uq.structures import Samples
+from yolov8_uq.structures import Context, Samples
 from yolov8_uq.uncertainty.fusion import fuse_by_label
 from yolov8_uq.uncertainty.methods import MethodConfig
+from yolov8_uq.uncertainty.samplers.appearance import appearance
 
 log = logging.getLogger(__name__)
 
@@ -39,22 +42,31 @@ class ResultsFiles:
         config: InferenceConfig,
         calibration: Path | None = None,
     ) -> None:
-        self.config, self.classes = config, dataset.classes
+        self.classes, self.image_size = dataset.classes, 640
         self.samples = Samples.merge([Samples.join([_read(file, dataset) for file in files])])
         self.digests = list(map(file_digest, files))
         require(len(set(self.digests)) == len(files), "a detections file is given twice")
         self.identity = {"sampler": f"{len(files)} results files"} | config.fusion_identity()
-        self.calibration = checked_calibration(calibration, self.identity, config)
+        self.config, self.calibration = config.with_calibration(calibration, self.identity)
         log.info("Using %d sample%s of each image", len(files), "s" * (len(files) > 1))
 
-    def sample_chunk(self, chunk: Chunk, map_boxes: int | None = None) -> Sampled:
+    def sample_chunk(
+        self, chunk: Chunk, map_boxes: int | None = None, context: bool = False
+    ) -> Sampled:
         config, samples = self.config, self.samples
         samples = samples[torch.isin(samples.image, torch.tensor(chunk.indices))]
         ranked = samples if map_boxes else samples[:0]
         return Sampled(
             samples[samples.scores > config.sample_threshold(self.calibration)],
             fuse_by_label(ranked, config.fusion, config.max_boxes, config.nms_iou),
+            self._context(chunk, samples) if context else None,
         )
+
+    def _context(self, chunk: Chunk, samples: Samples) -> Context:
+        fits = (Letterbox.fit(size, self.image_size) for size in chunk.sizes)
+        looks = appearance({}, in_threads(Letterbox.apply, fits, chunk.images))
+        weak = self.config.fuse_weak(samples[samples.scores > WEAK_SCORE])
+        return Context(looks.renumbered(torch.tensor(chunk.indices)), weak)
 
 
 Source = Predictor | ResultsFiles
@@ -70,6 +82,8 @@ class SourceConfig(PipelineConfig):
     """Which part of the data set to use."""
     detections: tuple[Path, ...] | Path = ()
     """COCO results files of any detector, in the place of weights. Several make an ensemble."""
+    unknown_classes: tuple[str, ...] | str = ()
+    """Classes of the data set that the detector was not taught. It is not expected to find them."""
 
     def dataset(self) -> Dataset:
         return load_dataset(self.data, self.split, self.white_level)

@@ -2,6 +2,7 @@
 
     store/KEY/samples/corruption=fog/severity=3/00012.parquet    each sample's boxes after NMS
     store/KEY/ranked/corruption=fog/severity=3/00012.parquet     the fused boxes that mAP needs
+    store/KEY/appearance/ and weak/                              with a calibration, the `Context`
 
 KEY is a digest of the weights, images and settings that decide the samples. A file that exists is
 finished. Whether today's code would still write the same is for `sampling` to check.
@@ -23,7 +24,8 @@ from torch import Tensor
 from yolov8_uq.data.corruptions import Condition
 from yolov8_uq.errors import InputError, require
 from yolov8_uq.files import atomic_write
-from yolov8_uq.structures import FIELDS, Boxes, Samples
+from yolov8_uq.predictor import Sampled
+from yolov8_uq.structures import FIELDS, Appearance, Boxes, Context, Samples
 
 VERSION = 2
 """In version 1 every optional column was there. Its files are read in the same way."""
@@ -45,7 +47,10 @@ class SampleStore:
     def bytes_of(self, condition: Condition, chunk: int) -> int:
         return sum(self._file(k, condition, chunk).stat().st_size for k in ("ranked", "samples"))
 
-    def write(self, condition: Condition, chunk: int, samples: Samples, ranked: Boxes) -> None:
+    def write(self, condition: Condition, chunk: int, sampled: Sampled) -> None:
+        samples, ranked, context = sampled
+        for kind, rows in context._asdict().items() if context else ():
+            _write(self._file(kind, condition, chunk), rows.tensors(), 1)
         columns = samples.tensors()
         # Class vectors are most of the store, and half precision holds a logit to 0.05%.
         if "class_probs" in columns:
@@ -81,6 +86,15 @@ class SampleStore:
 
     def ranked_of(self, condition: Condition, chunk: int) -> Boxes:
         return Boxes(**_read(self._file("ranked", condition, chunk))[0])
+
+    def context(self, condition: Condition) -> Context:
+        def read(kind: str, chunk: int) -> dict[str, Tensor]:
+            return _read(self._file(kind, condition, chunk))[0]
+
+        chunks = range(self.chunks)
+        return Context.merge(
+            [Context(Appearance(**read("appearance", n)), Boxes(**read("weak", n))) for n in chunks]
+        )
 
     def _file(self, kind: str, condition: Condition, chunk: int) -> Path:
         partition = f"corruption={condition.corruption}/severity={condition.severity}"

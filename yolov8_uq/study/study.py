@@ -14,11 +14,10 @@ from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.errors import InputError, require
 from yolov8_uq.files import write_text
 from yolov8_uq.metrics.judgement import Judgement
-from yolov8_uq.predictor import InferenceConfig
-from yolov8_uq.settings import plain
+from yolov8_uq.predictor import InferenceConfig, needs_context
+from yolov8_uq.settings import from_plain, plain
 from yolov8_uq.structures import Detections
 from yolov8_uq.study.store import SampleStore
-from yolov8_uq.uncertainty.rules import FusionConfig
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +45,11 @@ class Method:
         """The detections that the method's predictor gives, beside the truth."""
         parts = [self.config.fuse(s, self.calibration) for s in self.store.samples(condition)]
         raw = Detections.merge(parts)
-        return Judgement.of(raw, self.dataset, self.calibration, self.config.confidence)
+        if not self.calibration:
+            return Judgement.of(raw, self.dataset)
+        context = self.store.context(condition) if needs_context(self.calibration) else None
+        calibrated = self.config.calibrate(raw, self.calibration, self.dataset.sizes, context)
+        return Judgement.of(raw, self.dataset, calibrated)
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Study:
     methods: list[Method]
     images: str | None = None
     """From `images_digest`. Version 1 has none."""
+    unknown_classes: tuple[str, ...] = ()
 
     @property
     def conditions(self) -> list[Condition]:
@@ -71,6 +75,7 @@ class Study:
             "split": self.split,
             "fingerprint": self.dataset.fingerprint(),
             "images": self.images,
+            "unknown_classes": self.unknown_classes,
             "white_level": self.dataset.white_level,
             "methods": [self._describe(number, m) for number, m in enumerate(self.methods)],
         }
@@ -105,8 +110,9 @@ class Study:
             and index["images"] in (None, images_digest(dataset.image_digests())),
             f"{data}: has changed since {folder} was scored; run evaluate again",
         )
-        methods = [_method(entry, folder, dataset) for entry in index["methods"]]
-        return cls(folder, data, index["split"], dataset, methods, index["images"])
+        unknown = tuple(index["unknown_classes"])
+        methods = [_method(m, folder, dataset.with_unknown(unknown)) for m in index["methods"]]
+        return cls(folder, data, index["split"], dataset, methods, index["images"], unknown)
 
     def earlier_methods(self) -> list[Method]:
         """The methods that the folder already holds, if their samples are of these images."""
@@ -122,7 +128,8 @@ class Study:
         if not same:
             names = ", ".join(entry["name"] for entry in index["methods"])
             log.warning("The images have changed, so the earlier results no longer hold: %s", names)
-        return [_method(entry, self.folder, self.dataset) for entry in index["methods"] if same]
+        known = self.dataset.with_unknown(self.unknown_classes)
+        return [_method(entry, self.folder, known) for entry in index["methods"] if same]
 
 
 def check_same_data(folder: Path, data: Path, split: str) -> None:
@@ -152,17 +159,16 @@ def _read_index(folder: Path) -> dict[str, Any]:
     require(version <= VERSION, f"{file}: this format needs a newer yolov8_uq")
     if version == 1:  # All methods had the same conditions.
         methods = [method | {"conditions": index["conditions"]} for method in methods]
-        index |= {"methods": methods, "images": None, "white_level": None}
+        index |= {"methods": methods, "images": None, "white_level": None, "unknown_classes": []}
     return index
 
 
 def _method(entry: dict[str, Any], folder: Path, dataset: Dataset) -> Method:
-    config = entry["config"] | {"fusion": FusionConfig(**entry["config"]["fusion"])}
     return Method(
         name=entry["name"],
         store=SampleStore(folder / entry["store"], entry["chunks"]),
         dataset=dataset.with_classes(entry["classes"]),
-        config=InferenceConfig(**config),
+        config=from_plain(InferenceConfig, entry["config"]),
         calibration=entry["calibration"] and Calibration.load(folder / entry["calibration"]),
         samples_per_image=entry["samples_per_image"],
         aleatoric_source=entry["aleatoric_source"],

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from yolov8_uq.data.dataset import Dataset
+from yolov8_uq.data.dataset import Dataset, match_names
 from yolov8_uq.errors import require
 from yolov8_uq.model.checkpoint import load_model
 from yolov8_uq.model.detector import Detector
@@ -90,8 +90,9 @@ def _report_changes(model: Detector, source: Detector, config: TrainConfig) -> N
 def _take_over(model: Detector, source: Detector) -> None:
     """Copy every weight that still has its meaning. Class outputs are matched by name."""
     weights, old = model.state_dict(), source.state_dict()
-    kept = [label for label, name in enumerate(model.spec.classes) if name in source.spec.classes]
-    origin = [source.spec.classes.index(model.spec.classes[label]) for label in kept]
+    places = match_names(model.spec.classes, source.spec.classes)
+    kept = [label for label, name in enumerate(model.spec.classes) if name in places]
+    origin = [places[model.spec.classes[label]] for label in kept]
     for key, tensor in weights.items():
         if key.startswith("aleatoric.") and source.spec.aleatoric != model.spec.aleatoric:
             continue

@@ -10,6 +10,7 @@ from scipy.stats import gaussian_kde
 
 from yolov8_uq.data.corruptions import CLEAN, Condition, corrupt
 from yolov8_uq.model.checkpoint import load_model
+from yolov8_uq.model.runs import RunFacts
 from yolov8_uq.outputs.report.sources import ReportData, ReportItem
 from yolov8_uq.outputs.report.style import legend, method_styles, panels, whole_numbers
 
@@ -42,8 +43,8 @@ def training_curves(report: ReportData) -> Iterator[ReportItem]:
     styles, shown = method_styles(report.names), {}
     figure, (row,) = panels(1, len(_CURVES), height=2.3)
     for method in report.study.methods:
-        files = [Path(checkpoint).with_name("history.csv") for checkpoint in method.checkpoints]
-        for history in (pd.read_csv(file) for file in files if file.is_file()):
+        runs = (RunFacts.read(file) for file in map(Path, method.checkpoints) if file.is_file())
+        for history in (pd.DataFrame(run.history) for run in runs if run):
             shown[method.name] = styles[method.name]
             for axes, column in zip(row, _CURVES, strict=True):
                 points = history.reindex(columns=["epoch", column]).dropna()

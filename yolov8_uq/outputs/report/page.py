@@ -19,6 +19,7 @@ from yolov8_uq.folders import OutputFolder, claim
 from yolov8_uq.outputs.report import (
     distributions,
     inputs,
+    misses,
     settings,
     severity,
     tables,
@@ -39,6 +40,7 @@ SECTIONS: dict[str, list[Callable[[ReportData], Iterator[ReportItem]]]] = {
         severity.scores,
         truth.cost,
     ],
+    "Misses and unknown objects": [misses.expectations, misses.unknown_objects],
     "Distributions": [distributions.violins, distributions.sorted_errors],
     "Under corruption": [
         inputs.corruption_examples,

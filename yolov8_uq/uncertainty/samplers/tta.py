@@ -58,6 +58,8 @@ class TTA(Sampler):
 
 def _rescale(images: Tensor, scale: float) -> tuple[Tensor, tuple[float, float]]:
     """The images resized, and padded at the right and bottom, with the exact gain in x and y."""
+    if scale == 1:
+        return images, (1, 1)
     old_height, old_width = images.shape[-2:]
     height, width = round(old_height * scale), round(old_width * scale)
     view = F.interpolate(images, (height, width), mode="bilinear")

@@ -1,0 +1,105 @@
+"""What is said about whole images: `images.csv`, the verdict on all of them, and their ranking."""
+
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from yolov8_uq.calibration.images import FALSE_ALARMS, ImageModel, are_foreign
+from yolov8_uq.outputs.writers import Job, Result, TableWriter
+from yolov8_uq.structures import CalibratedDetections, Detections
+from yolov8_uq.uncertainty.measures import comparable
+
+MISTAKES = "expected_mistakes"
+_UNTRUSTED_FRACTION = 0.1  # One image in a hundred is untrusted by chance.
+
+
+class ImagesWriter(TableWriter):
+    """One row for each image, from a calibration that has a model of whole images."""
+
+    file_name = "images.csv"
+
+    def __init__(self, job: Job, model: ImageModel) -> None:
+        super().__init__(job)
+        self.model, self.totals, self.signatures = model, Counter[str](), torch.zeros(())
+
+    def add(self, result: Result) -> None:
+        found = result.found
+        assert isinstance(found, CalibratedDetections)
+        row: dict[str, Any] = {
+            "detections": len(found),
+            "expected_correct": found.scores.sum().item(),
+        }
+        for name in ("expected_misses", "expected_recall", "novelty", "unfamiliar", "trusted"):
+            row[name] = getattr(found, name)
+        self.totals.update(row | {"images": 1, "squares": math.hypot(*found.signature) ** 2})
+        self.signatures = self.signatures + torch.tensor(found.signature, dtype=torch.float64)
+        shown = {n: [float(f"{v:.6g}") if isinstance(v, float) else v] for n, v in row.items()}
+        self.write(result.file, result.frame, shown)
+
+    def verdict(self) -> str:
+        totals, images = self.totals, self.totals["images"]
+        correct, untrusted = totals["expected_correct"], images - totals["trusted"]
+        wholes = {"precision": totals["detections"], "recall": correct + totals["expected_misses"]}
+        lines = []
+        for name, whole in wholes.items():
+            if whole:
+                low, high = self.model.interval(name, correct / whole, images, totals["unfamiliar"])
+                interval = f"95% interval {low:.2f} to {high:.2f}"
+                lines.append(f"Expected {name}: {correct / whole:.2f} ({interval})")
+        lines += [
+            f"Expected misses: {totals['expected_misses']:.0f} objects",
+            f"Unfamiliar images: {totals['unfamiliar']} of {images} ({FALSE_ALARMS:.0%} by chance)",
+        ]
+        foreign = are_foreign(self.signatures, totals["squares"], images)
+        alone = images == totals["unfamiliar"] == 1  # One image cannot show which domain it is of.
+        if foreign or alone or untrusted > _UNTRUSTED_FRACTION * images:
+            lines.append(
+                "These estimates cannot be trusted: the images are unlike anything that the "
+                "calibration was fitted on. Label some of them, and calibrate on those."
+            )
+        return "\n".join(lines)
+
+
+class RankingWriter(TableWriter):
+    """One row for each file, to label next from the top. A video has that of its worst frame."""
+
+    file_name = "ranking.csv"
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.best: dict[Path, tuple[float, int | None, int]] = {}
+
+    def add(self, result: Result) -> None:
+        found, measure = result.found, self.job.rank_by
+        if measure == MISTAKES:
+            value = expected_mistakes(found)
+        else:  # An image is as uncertain as its worst box. One without boxes comes last.
+            values = comparable(found, measure).tolist()
+            value = max((value for value in values if not math.isnan(value)), default=-math.inf)
+        if result.file not in self.best or value > self.best[result.file][0]:
+            self.best[result.file] = value, result.frame, len(found)
+
+    def finish(self) -> None:
+        for file, (value, frame, count) in sorted(self.best.items(), key=lambda row: -row[1][0]):
+            shown = float(f"{value:.6g}") if value > -math.inf else None
+            row = {"picture": self.job.pictures[file], "detections": count, self.job.rank_by: shown}
+            self.write(file, frame, {name: [cell] for name, cell in row.items()})
+
+
+def expected_mistakes(found: Detections) -> float:
+    """The wrong boxes and the missed objects that a calibration expects in one image."""
+    assert isinstance(found, CalibratedDetections)
+    return (1 - found.scores).sum().item() + found.expected_misses
+
+
+def footer(found: Detections) -> str:
+    """One line about the whole image, for its picture."""
+    if not isinstance(found, CalibratedDetections) or math.isnan(found.expected_misses):
+        return ""
+    misses = f"Expected misses: {found.expected_misses:.1f}"
+    if not found.trusted:
+        return f"{misses}. ALARM: unlike anything calibrated on; do not trust these estimates."
+    return misses + ". ALARM: unfamiliar image." * found.unfamiliar
