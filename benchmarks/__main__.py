@@ -26,7 +26,9 @@ def main() -> int:
     on_gpu = resolve_device(arguments.device).type == "cuda"
     options = ["--device", arguments.device]
     options += ["--assets", str(arguments.assets)] if arguments.assets else []
-    names = ["clustering", "inference", "training"] + ([] if on_gpu else ["features"])
+    names = ["clustering", "inference", "training"] + (
+        [] if on_gpu else ["overhead", "waits", "features"]
+    )
     steps = {name.title(): [f"benchmarks.{name}", *options] for name in names}
     if on_gpu:
         steps = {"CUDA tests": ["pytest", "-q", "-k", "cuda", "--tb=short"], **steps}

@@ -7,9 +7,11 @@ import json
 import statistics
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from time import process_time
+from timeit import timeit
 
 from benchmarks.inputs import Inputs, one_of_each_shape
 from benchmarks.isolation import isolation, run_isolated
@@ -18,9 +20,10 @@ from benchmarks.timing import Table, command_line, precisions, seconds
 from yolov8_uq import Ensemble, MCDropout, Predictor, load_model
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.data.images import list_images
+from yolov8_uq.data.loader import default_workers
 from yolov8_uq.hardware import World, resolve_device
 from yolov8_uq.metrics.coco_map import coco_document
-from yolov8_uq.training.validation import validate
+from yolov8_uq.training.validation import validate, validation_images
 
 _YOLO = "import sys; from ultralytics.cfg import entrypoint; entrypoint()"
 _SET_UP = "from benchmarks.isolation import import_ultralytics; import_ultralytics()"
@@ -46,6 +49,16 @@ class Comparisons:
         sampler = MCDropout(load_model(weights), site, P, SAMPLES, mode="full")
         self._add(f"{site.title()} dropout", peers, partial(self._predict, sampler))
 
+    def spread(self) -> None:
+        """Against our own plain pass in the same precision, so the ratio is below 1."""
+        model = load_model(self.weights)
+        samplers = model, MCDropout(model, "head", P, SAMPLES, mode="spread")
+        for title, size in (("batch of 1", 1), ("default batch", None)):
+            pairs = [self._best(samplers, precision, size) for precision in self.precisions]
+            cells = [cell for plain, ours in pairs for cell in (1000 * ours, plain / ours)]
+            work = f"Head dropout in mode spread, {title}"
+            self.table.add(work, "Our plain pass", 1000 * pairs[0][0], *cells)
+
     def ensemble(self) -> None:
         peers = {"Predictions, then WBF": self._peer("ensemble", self.weights)}
         with warnings.catch_warnings(action="ignore"):  # Twenty copies cost what twenty members do.
@@ -62,7 +75,8 @@ class Comparisons:
         def ours(precision: str) -> float:
             def score(split: str) -> object:
                 model, data = load_model(self.weights), load_dataset(self.data, split)
-                return validate(model, data, world, precision=precision)
+                loaded = validation_images(data, world, default_workers(world.device))
+                return validate(model, data, world, loaded, precision)
 
             score("train")
             return seconds(lambda: score("val")) / len(dataset)
@@ -95,6 +109,15 @@ class Comparisons:
         predictor(one_of_each_shape(self.files))
         return seconds(lambda: predictor(self.files)) / len(self.files)
 
+    def _best(self, samplers: Sequence[object], precision: str, size: int | None) -> list[float]:
+        """Each one's least time for a decoded image. They take turns; on a CPU it is CPU time."""
+        settings = dict(device=self.device, precision=precision, batch_size=size)
+        predictors = [Predictor(sampler, **settings) for sampler in samplers]
+        images = list(map(predictors[0].prepare, self.files))
+        clock = seconds if self.device == "cuda" else partial(timeit, timer=process_time, number=1)
+        rounds = [[clock(partial(each, images)) for each in predictors] for _ in range(4)]
+        return [min(times) / len(images) for times in zip(*rounds, strict=True)]
+
     def _add(self, work: str, peers: dict[str, float], ours: Callable[[str], float]) -> None:
         times = [ours(precision) for precision in self.precisions]
         for peer, theirs in peers.items():
@@ -104,7 +127,7 @@ class Comparisons:
 
 def main() -> None:
     rows = {site: partial(Comparisons.dropout, site=site) for site in ("head", "neck", "backbone")}
-    rows |= {"ensemble": Comparisons.ensemble, "map": Comparisons.map, "photo": Comparisons.photo}
+    rows |= {name: getattr(Comparisons, name) for name in ("spread", "ensemble", "map", "photo")}
     parser = command_line(__doc__)
     parser.add_argument("--images", type=int, default=32, help="for the rows that take samples")
     parser.add_argument("--only", nargs="+", choices=rows, default=rows)

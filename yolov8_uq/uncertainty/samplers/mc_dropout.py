@@ -78,6 +78,7 @@ class MCDropout(Sampler):
         dropouts = [m.train() for m in self.model.modules() if isinstance(m, Dropout)]
         self.shared, self.random = split_at(self.model, dropouts, shortcuts)
         self.by_patches = shortcuts and set(dropouts) <= set(self.model.head.modules())
+        self.blocks = [m for m in self.model.modules() if isinstance(m, ConvBlock) and m.dropout]
         self.uses_streams = shortcuts and dropouts[0].uses_streams()
 
     @property
@@ -140,12 +141,9 @@ class MCDropout(Sampler):
         """For a batch that holds all the images once for each of `samples`."""
         streams = Streams(upload([derive_seed(s, t) for t in samples for s in seeds], device))
         with ExitStack() as stack:
-            for block in self._blocks():
+            for block in self.blocks:
                 stack.enter_context(attribute_set(block.dropout, "streams", streams))
             yield
-
-    def _blocks(self) -> list[ConvBlock]:
-        return [m for m in self.model.modules() if isinstance(m, ConvBlock) and m.dropout]
 
     def _with_spread(
         self, plain: SinglePass, images: Tensor, min_score: float, seeds: Sequence[int]
@@ -174,7 +172,7 @@ class MCDropout(Sampler):
         self, dense: list[Dense], anchors: Anchors, seeds: Sequence[int]
     ) -> HeadOutput:
         """All boxes of an image get the same masks, so that none depends on the others."""
-        blocks, like = self._blocks(), dense[0].features
+        blocks, like = self.blocks, dense[0].features
         if self._together(like.device):
             with self._streams(seeds, range(self.samples), like.device):
                 drawn = [_factors(block, self.samples * len(seeds), like) for block in blocks]
