@@ -1,8 +1,9 @@
-"""The CPU time that `predict` takes around the network, with a sampler that takes no time.
+"""The CPU time of `predict` and `evaluate` around the network, with a sampler that takes no time.
 
 python -m benchmarks.overhead
 
 The main thread is the one that feeds a GPU. Starting up is left out, by comparing two runs.
+The rows of `evaluate` are of its sampling; the scores follow when the GPU has finished.
 """
 
 import tempfile
@@ -18,7 +19,14 @@ from benchmarks.inputs import Inputs
 from benchmarks.timing import Table, command_line
 from yolov8_uq import Predictor, load_model
 from yolov8_uq.commands.predict import PredictConfig, predict
+from yolov8_uq.data.chunks import Chunks
+from yolov8_uq.data.corruptions import CLEAN
+from yolov8_uq.data.formats import load_dataset
+from yolov8_uq.data.loader import default_workers
+from yolov8_uq.hardware import World
 from yolov8_uq.structures import Samples
+from yolov8_uq.study.sampling import fill_stores
+from yolov8_uq.study.store import SampleStore
 from yolov8_uq.uncertainty.samplers import Sampler, as_sampler
 
 _FEW, _MANY = 100, 700
@@ -27,22 +35,22 @@ _FEW, _MANY = 100, 700
 class Replay(Sampler):
     """Calls a real sampler once for each shape of batch, and then repeats what it gave."""
 
-    def __init__(self, real: Sampler) -> None:
+    def __init__(self, real: Sampler, min_score: float | None = None) -> None:
         super().__init__(real.spec, real.count, real.identity)
-        self.real, self.outputs = real, {}
+        self.real, self.min_score, self.outputs = real, min_score, {}
 
     def __deepcopy__(self, _: object) -> "Replay":
         return self
 
     def forward(self, images: Tensor, min_score: float, seeds: Sequence[int]) -> Samples:
         if images.shape not in self.outputs:
-            self.outputs[images.shape] = self.real(images, min_score, seeds)
+            self.outputs[images.shape] = self.real(images, self.min_score or min_score, seeds)
         return self.outputs[images.shape]
 
 
 def main() -> None:
     arguments = command_line(__doc__).parse_args()
-    table = Table("Boxes an image", "Main thread, ms an image", "All threads")
+    table = Table("Command", "Boxes an image", "Main thread, ms an image", "All threads")
     with tempfile.TemporaryDirectory() as folder:
         inputs = Inputs(arguments.assets, Path(folder))
         root = inputs.yolo_copy("coco-mini", "val", _MANY).parent
@@ -64,7 +72,23 @@ def main() -> None:
         for count in (_MANY, _FEW):  # so that the sampler has seen every shape
             run(count, pictures=False)
         few, many = run(_FEW), run(_MANY)
-        table.add(*((many - few) / (_MANY - _FEW)).tolist())
+        table.add("predict", *((many - few) / (_MANY - _FEW)).tolist())
+
+        chunks = Chunks(load_dataset(root / "data.yaml", "val"))
+        for confidence, title in ((None, "evaluate"), (0.999, "evaluate, with no boxes to fuse")):
+            source = Replay(sampler.real, confidence)
+            predictor = Predictor(source, device=arguments.device)
+            _sample(predictor, chunks, root / f"warm-{confidence}")
+            table.add(title, *_sample(predictor, chunks, root / f"store-{confidence}"))
+
+
+def _sample(predictor: Predictor, chunks: Chunks, folder: Path) -> list[float]:
+    store, world = SampleStore(folder, len(chunks)), World(predictor.device)
+    start = time.thread_time(), time.process_time()
+    fill_stores({store: predictor}, chunks, [CLEAN], world, default_workers(world.device))
+    seconds = time.thread_time() - start[0], time.process_time() - start[1]
+    totals = len(store.ranked(CLEAN)), 1e3 * seconds[0], 1e3 * seconds[1]
+    return [total / len(chunks.dataset) for total in totals]
 
 
 if __name__ == "__main__":

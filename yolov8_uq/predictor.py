@@ -43,7 +43,6 @@ from yolov8_uq.uncertainty.suppression import suppress
 log = logging.getLogger(__name__)
 
 MAP_CONFIDENCE = 0.001
-_CANDIDATES_AT_ONCE = 20_000  # On fewer, NMS costs about the same, so small batches share one.
 _WINDOW_PIXELS = 2**25  # of a list are read ahead, to find images of equal shape
 
 
@@ -240,13 +239,16 @@ class Predictor:
             Context(Appearance.merge(looks), Boxes.merge(weak).to("cpu")) if context else None,
         )
 
+    def prepare_chunk(self, chunk: Chunk) -> Chunk:
+        return chunk._replace(images=in_threads(self.prepare, chunk.images, chunk.sizes))
+
     def sample_chunk(
         self, chunk: Chunk, map_boxes: int | None = None, context: bool = False
     ) -> Sampled:
         """`sample` for a part of a data set: on the CPU, and under the data set's image numbers."""
-        sampled = self.sample(
-            in_threads(self.prepare, chunk.images, chunk.sizes), map_boxes, context
-        )
+        ready = all(isinstance(image, Prepared) for image in chunk.images)
+        images = (chunk if ready else self.prepare_chunk(chunk)).images
+        sampled = self.sample(images, map_boxes, context)
         return sampled.renumbered(torch.tensor(chunk.indices, device="cpu"))
 
     def _detect(self, images: Sequence[Prepared], first: int) -> Sequence[Detections]:
@@ -291,9 +293,7 @@ class Predictor:
         for indices in self._batches(images):
             batch = [images[index] for index in indices]
             pixels = [image.letterboxed for image in batch]
-            inputs = network_input(
-                upload(torch.from_numpy(np.stack(pixels)), self.device), self.dtype
-            )
+            inputs = network_input(upload(np.stack(pixels), self.device), self.dtype)
             with recording(None if looks is None else self.sampler, inputs) as maps:
                 found = self.sampler(inputs, min_score, [image.seed for image in batch])
             if looks is not None:
@@ -302,7 +302,7 @@ class Predictor:
                 )
                 found = with_embedding(found, maps, self.config.sample_threshold(self.calibration))
             parts.append(_to_original(found, indices, [image.fit for image in batch]))
-            if sum(map(len, parts)) > _CANDIDATES_AT_ONCE:
+            if sum(map(len, parts)) > tuning(self.device).candidates:
                 yield Samples.cat(parts)
                 parts = []
         if parts:

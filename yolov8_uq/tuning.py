@@ -19,6 +19,8 @@ class Tuning:
     """Of the images in one pass."""
     sample_pixels: int
     """Of the dropout samples in one pass, as far as memory holds them."""
+    candidates: int
+    """Boxes that are collected from several batches, to go through NMS at once."""
     box_pairs: int
     """Pairs of boxes that are compared at once."""
     clustered_boxes: int
@@ -28,8 +30,8 @@ class Tuning:
 
 
 # Little enough for a CPU's cache, and enough to occupy a GPU.
-CPU = Tuning(False, 4 * 640**2, 10 * 640**2, box_pairs=2**17, clustered_boxes=2**17, rounds=1)
-GPU = Tuning(True, 32 * 640**2, 768 * 640**2, box_pairs=2**23, clustered_boxes=2**22, rounds=4)
+CPU = Tuning(False, 4 * 640**2, 10 * 640**2, 20_000, 2**17, 2**17, rounds=1)
+GPU = Tuning(True, 32 * 640**2, 768 * 640**2, 2**19, 2**23, 2**22, rounds=5)
 TUNING = {"cpu": CPU}
 
 

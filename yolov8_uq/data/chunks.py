@@ -1,23 +1,25 @@
 """Cutting a data set into the pieces that evaluation works on."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from yolov8_uq.data.corruptions import CLEAN, Condition, corrupt
 from yolov8_uq.data.dataset import Dataset
-from yolov8_uq.data.images import Pixels
 from yolov8_uq.data.loader import in_workers
 from yolov8_uq.hardware import in_threads
 
 _CHUNK_PIXELS = 32 * 640**2
+T = TypeVar("T")
 
 
 class Chunk(NamedTuple):
     indices: list[int]
     """The images' numbers in the data set."""
-    images: list[Pixels]
+    images: list[Any]
+    """Their pixels, or what a predictor has prepared of them."""
     sizes: list[tuple[int, int]]
     """Their original widths and heights. A large image is shrunk before it is corrupted."""
 
@@ -58,3 +60,13 @@ class Chunks:
         """The chunks of `keys`, by default all clean ones, read ahead in `workers` processes."""
         keys = [(CLEAN, number) for number in range(len(self))] if keys is None else keys
         return in_workers(self, keys, workers)
+
+
+def one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """`items`, of which another thread makes the next while the caller works on one."""
+    item = next(items, None)  # in this thread, since it may fork the workers
+    with ThreadPoolExecutor(1) as thread:
+        while item is not None:
+            coming = thread.submit(next, items, None)
+            yield item
+            item = coming.result()

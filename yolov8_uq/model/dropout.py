@@ -43,7 +43,8 @@ class Streams:
             low ^= high
             words *= 0xD6E8FEB86659FD93 - 2**64
         low ^= high
-        return words.view(torch.int16)[:, :count].view(*shape)
+        shorts = words.view(torch.int16)
+        return (shorts[:, :count] if count % 4 else shorts).view(*shape)
 
 
 class Dropout(nn.Module, ABC):

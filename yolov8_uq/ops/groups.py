@@ -11,8 +11,8 @@ def sort_within(group: Tensor, score: Tensor) -> Tensor:
 
 def pack(group: Tensor, value: Tensor) -> Tensor:
     """One int64 that sorts as (group, value) does; integers sort several times faster."""
-    bits = (value.float() + 0.0).view(torch.int32)  # adding 0 turns -0 into 0
-    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    bits = value.float().view(torch.int32)
+    ordered = (bits & 0x7FFFFFFF).mul_(bits.sign())  # A float is a sign and a magnitude.
     return ordered.add(group.long(), alpha=2**32)
 
 

@@ -37,17 +37,16 @@ def nms(
 def _survivors(strong: Tensor, weak: Tensor, count: int) -> Tensor:
     """The rows, ascending, that greedy NMS keeps, given all pairs in which one could suppress.
 
-    A box that no living box threatens is safe, and all of those act in the same round. A pair that
-    is settled has the spare row `count` as its weak box.
+    A box that no living box threatens is safe, and a box that no safe box threatens lives on: each
+    round takes both steps. A pair that does not count has the spare row `count` as its weak box.
     """
     spare = strong.new_full((), count)
     alive = torch.arange(count + 1, device=strong.device) < spare
     while len(strong):
-        for _ in range(tuning(strong.device).rounds):
-            safe = alive.index_fill(0, weak, False)
-            alive.index_fill_(0, weak.where(safe.index_select(0, strong), spare), False)
-            unsettled = alive.index_select(0, strong) & alive.index_select(0, weak)
-            weak = weak.where(unsettled, spare)
-        rest = unsettled.nonzero()[:, 0]
+        acting = alive
+        for _ in range(2 * tuning(strong.device).rounds):
+            acting = alive.index_fill(0, weak.where(acting.index_select(0, strong), spare), False)
+        alive = acting
+        rest = (alive.index_select(0, strong) & alive.index_select(0, weak)).nonzero()[:, 0]
         strong, weak = strong.index_select(0, rest), weak.index_select(0, rest)
     return alive.nonzero()[:, 0]

@@ -28,10 +28,11 @@ from yolov8_uq.outputs.progress import Finished, Progress
 from yolov8_uq.outputs.writers import Job, Result, Writer
 from yolov8_uq.predictor import Predictor, Prepared
 from yolov8_uq.structures import Detections
+from yolov8_uq.tuning import tuning
 
 log = logging.getLogger(__name__)
 
-_WINDOW = {"cpu": 24, "cuda": 128}  # images of up to a megapixel; larger ones count as several
+_CPU_WINDOW, _GPU_WINDOW = 24, 128  # images of up to a megapixel; larger ones count as several
 _THREADS = 8  # More would only wait for Python's global lock.
 
 
@@ -80,9 +81,8 @@ class Pipeline:
     def _windows(self) -> Generator[list[_Item], None, None]:
         """The first windows are small, so that the first results come soon."""
         predictor, tasks = self.predictor, self._tasks()
-        largest = max(
-            _WINDOW.get(predictor.device.type, 32), 4 * (predictor.config.batch_size or 0)
-        )
+        usual = _GPU_WINDOW if tuning(predictor.device).asynchronous else _CPU_WINDOW
+        largest = max(usual, 4 * (predictor.config.batch_size or 0))
         window, size, limit = [], 0.0, 4
         while some := list(islice(tasks, self._threads)):
             for item in filter(None, self._pool.map(lambda task: task(), some)):

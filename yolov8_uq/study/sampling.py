@@ -4,6 +4,8 @@ import json
 import logging
 import shutil
 import timeit
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count, product
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from yolov8_uq.data.chunks import Chunk, Chunks
+from yolov8_uq.data.chunks import Chunk, Chunks, one_ahead
 from yolov8_uq.data.corruptions import CLEAN, Condition
 from yolov8_uq.data.images import Pixels
 from yolov8_uq.files import write_text
@@ -28,6 +30,9 @@ log = logging.getLogger(__name__)
 _TIMED_IMAGES = 8
 _CHECKED_IMAGES = 2  # of each stored condition
 _MOST_EDITS = 100
+Unit = tuple[Condition, int]
+"""A condition and the number of a chunk."""
+Job = tuple[SampleStore, Unit, Chunk]
 
 
 def choose_store(
@@ -103,40 +108,48 @@ def fill_stores(
     workers: int,
 ) -> None:
     """Do whatever is missing. Each image is corrupted once per condition, for all methods."""
-    map_boxes = _map_boxes(chunks)
-
-    def missing() -> list[tuple[Condition, int]]:
-        units = product(conditions, range(len(chunks)))
-        return [unit for unit in units if not all(store.has(*unit) for store in sources)]
-
-    def fill(condition: Condition, number: int, chunk: Chunk) -> None:
-        for store, source in sources.items():
-            if not store.has(condition, number):
-                context = needs_context(source.calibration)
-                store.write(condition, number, source.sample_chunk(chunk, map_boxes, context))
-
-    units = []
+    map_boxes, units = _map_boxes(chunks), []
     if world.is_main:
-        fill(CLEAN, 0, first := chunks[CLEAN, 0])
+        first = chunks[CLEAN, 0]
+        _fill(sources, _jobs(sources, (CLEAN, 0), first), map_boxes)
         for store, source in sources.items():
             if isinstance(source, Predictor):
                 _record_cost(store, source, first.images[:_TIMED_IMAGES])
-        if units := missing():
+        every = product(conditions, range(len(chunks)))
+        if units := [unit for unit in every if not all(store.has(*unit) for store in sources)]:
             _announce_size(list(sources), chunks, units)
     units = world.gather(units)[0][world.rank :: world.size]
 
-    total = sum(len(chunks.indices[chunk]) for _, chunk in units)
-    with tqdm(
-        total=total,
-        desc="sampling",
-        unit="image",
-        disable=not (world.is_main and units),
-        mininterval=2,
-    ) as bar:
-        for unit, chunk in zip(units, chunks.load(units, workers), strict=True):
-            fill(*unit, chunk)
-            bar.update(len(chunk.indices))
+    total, quiet = sum(len(chunks.indices[n]) for _, n in units), not (world.is_main and units)
+    with tqdm(total=total, desc="sampling", unit="image", disable=quiet, mininterval=2) as bar:
+
+        def jobs() -> Iterator[Job]:
+            for unit, chunk in zip(units, chunks.load(units, workers), strict=True):
+                yield from _jobs(sources, unit, chunk)
+                bar.update(len(chunk.indices))
+
+        # A corruption seeds NumPy's global generator, which a sampler may be using meanwhile.
+        _fill(sources, one_ahead(jobs()) if workers or conditions == [CLEAN] else jobs(), map_boxes)
     world.barrier()
+
+
+def _jobs(sources: dict[SampleStore, Source], unit: Unit, chunk: Chunk) -> Iterator[Job]:
+    for store, source in sources.items():
+        if not store.has(*unit):
+            ready = source.prepare_chunk(chunk) if isinstance(source, Predictor) else chunk
+            yield store, unit, ready
+
+
+def _fill(sources: dict[SampleStore, Source], jobs: Iterator[Job], map_boxes: int) -> None:
+    """Sample each job, while another thread stores the one before."""
+    with ThreadPoolExecutor(1) as writer:
+        writing = writer.submit(lambda: None)
+        for store, unit, chunk in jobs:
+            source = sources[store]
+            sampled = source.sample_chunk(chunk, map_boxes, needs_context(source.calibration))
+            writing.result()
+            writing = writer.submit(store.write, *unit, sampled)
+        writing.result()
 
 
 def seconds_per_image(store: SampleStore) -> float:
@@ -153,9 +166,7 @@ def _record_cost(store: SampleStore, predictor: Predictor, images: list[Pixels])
         write_text(file, json.dumps(cost))
 
 
-def _announce_size(
-    stores: list[SampleStore], chunks: Chunks, units: list[tuple[Condition, int]]
-) -> None:
+def _announce_size(stores: list[SampleStore], chunks: Chunks, units: list[Unit]) -> None:
     """Extrapolate from the first clean chunk. Corruption removes boxes, so this errs high."""
     needed = sum(
         store.bytes_of(CLEAN, 0) * len(chunks.indices[chunk]) / len(chunks.indices[0])

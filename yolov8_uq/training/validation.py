@@ -1,6 +1,6 @@
 """mAP during training, divided among the ranks."""
 
-from yolov8_uq.data.chunks import Chunks
+from yolov8_uq.data.chunks import Chunks, one_ahead
 from yolov8_uq.data.corruptions import CLEAN
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.loader import Workers
@@ -31,7 +31,8 @@ def validate(
     predictor = Predictor(model, device=world.device, precision=precision)
     predictor.batch_size = min(predictor.batch_size, max_batch_size or predictor.batch_size)
     loaded, cap = loaded or validation_images(dataset, world, workers=0), Caps.of(dataset.truth)
-    parts = [predictor.sample_chunk(chunk, cap.per_image).ranked for chunk in loaded]
+    chunks = one_ahead(map(predictor.prepare_chunk, loaded))
+    parts = [predictor.sample_chunk(chunk, cap.per_image).ranked for chunk in chunks]
     found = Boxes.cat([part for of_rank in world.gather(parts) for part in of_rank])
     scores = coco_map(found, dataset.truth, len(dataset), len(dataset.classes))
     return {name: scores[name] for name in ("map", "map50")}

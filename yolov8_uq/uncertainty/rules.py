@@ -124,21 +124,21 @@ def _matching_by_masks(links: Links) -> Tensor:
     """The same rounds for a GPU. Links are masked, as removing them would wait for the device."""
     samples, device = links.samples, links.strong.device
     row = torch.arange(len(samples) + 1, device=device)
-    leader, spare = row.clone(), row[-1]  # Masked links point to the spare row.
+    leader, spare = row.clone(), row[-1]  # A masked link points to the spare row.
     free, lowest = row < spare, row.new_zeros(len(row) * samples.count)
     while len(links.strong):
-        strong, weak, affinity = links.strong, links.weak, links.affinity.view(torch.int32).long()
-        slot, live = strong * samples.count + samples.sample[weak], torch.ones_like(weak).bool()
-        contests = (weak, (affinity << 32) - links.place[strong]), (slot, (affinity << 32) - weak)
+        strong, weak = links.strong, links.weak
+        affinity = links.affinity.view(torch.int32).long() << 32
+        slot = strong * samples.count + samples.sample[weak]
+        contests = (weak, affinity - links.place[strong]), (slot, affinity - weak)
         for _ in range(tuning(device).rounds):
-            leads = free.index_fill(0, weak.where(live, spare), False)
-            offered = live & leads[strong]
+            leads = free.index_fill(0, weak.where(free[strong], spare), False)
+            offered = leads[strong] & free[weak]
             for group, merit in contests:
                 offered = merit == lowest.scatter_reduce(0, group, merit * offered, "amax")[group]
             taken = weak.where(offered, spare)
             leader.scatter_(0, taken, strong)
             free = (free ^ leads).index_fill_(0, taken, False)
-            live = free[strong] & free[weak]
         links.restrict(free)
     return (leader == row).cumsum(0)[leader[:-1]] - 1
 
