@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -65,8 +66,9 @@ def main() -> None:
         def run(count: int, pictures: bool = True) -> Tensor:
             start = time.thread_time(), time.process_time()
             options = dict(images=files[:count], pictures=pictures)
-            _, boxes = predict(Config(weights="", out=root / "out", **options))
+            predict(Config(weights="", out=root / "out", **options))
             seconds = time.thread_time() - start[0], time.process_time() - start[1]
+            boxes = len(pd.read_csv(root / "out" / "detections.csv"))
             return torch.tensor([boxes, 1e3 * seconds[0], 1e3 * seconds[1]])
 
         for count in (_MANY, _FEW):  # so that the sampler has seen every shape
