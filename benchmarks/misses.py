@@ -17,7 +17,7 @@ from sklearn.linear_model import LinearRegression
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.timing import Table
-from yolov8_uq import TTA, Predictor, load_model
+from yolov8_uq import TTA, Predictor, Verdict, load_model
 from yolov8_uq.calibration.spread import EdgeSpread
 from yolov8_uq.data.corruptions import CLEAN, CORRUPTIONS, GROUPS, Condition, conditions, corrupt
 from yolov8_uq.data.dataset import Dataset
@@ -56,7 +56,7 @@ def pcr(candidates: Samples) -> dict[str, float]:
 
 def observe(predictor: Predictor, data: Dataset, images: Iterable[Pixels]) -> pd.DataFrame:
     """One row for each image: the truth, our estimates and the baselines' statistics."""
-    rows, candidates = [], []
+    rows, candidates, verdict = [], [], Verdict(predictor.calibration)
     with predictor.sampler.register_forward_hook(lambda _, __, found: candidates.append(found)):
         for index, found in enumerate(predictor.stream(images)):
             truth = data.objects(index)
@@ -74,11 +74,12 @@ def observe(predictor: Predictor, data: Dataset, images: Iterable[Pixels]) -> pd
                 score=found.confidence.mean().nan_to_num(0).item(),
                 expected_hits=found.scores.sum().item(),
             )
-            names = "expected_misses", "expected_recall", "novelty", "unfamiliar", "trusted"
+            names = "expected_misses", "expected_recall", "novelty", "unfamiliar"
+            verdict.add(found)
             rows.append(
                 row | pcr(candidates.pop()) | {name: getattr(found, name) for name in names}
             )
-    return pd.DataFrame(rows).eval("recall = hits / objects")
+    return pd.DataFrame(rows).eval("recall = hits / objects").assign(trusted=verdict.trusted)
 
 
 def under(data: Dataset, condition: Condition, image_size: int) -> Iterable[Pixels]:
@@ -112,7 +113,12 @@ def compare(seen: dict[Condition, pd.DataFrame], baselines: dict[str, LinearRegr
         shift = auroc(clean.novelty, rows.novelty)
         coverage = total.covered / max(total.hits, 1)
         table.add(
-            " ".join(map(str, condition)), recall, expected, shift, rows.trusted.mean(), coverage
+            " ".join(map(str, condition)),
+            recall,
+            expected,
+            shift,
+            "yes" if total.trusted else "no",
+            coverage,
         )
         by_method["Ours"].append((abs(expected - recall), rows.expected_recall, shift))
         for name, model in baselines.items():
@@ -171,8 +177,7 @@ def main() -> None:
 
     if arguments.foreign:
         results = predictor(load_dataset(arguments.foreign, "val").paths.tolist())
-        alarms, trusted = np.mean([(f.unfamiliar, f.trusted) for f in results], axis=0)
-        print(f"Foreign images: {alarms:.1%} unfamiliar, {trusted:.1%} trusted", flush=True)
+        print(f"Foreign images:\n{Verdict(predictor.calibration, results)}\n", flush=True)
     baselines, seen = fit_baselines(predictor, fit), observed(conditions(("thesis",), (1, 3, 5)))
     print(f"False alarms on clean images: {seen[CLEAN].unfamiliar.mean():.1%}\n")
     compare(seen, baselines)

@@ -1,5 +1,6 @@
 """YOLOv8 with aleatoric and epistemic uncertainty for every box's position and class."""
 
+from yolov8_uq.calibration import Verdict
 from yolov8_uq.errors import InputError
 from yolov8_uq.model.checkpoint import load_model, save_model
 from yolov8_uq.ops.clustering import cluster_boxes
@@ -18,6 +19,7 @@ __all__ = [
     "InputError",
     "MCDropout",
     "Predictor",
+    "Verdict",
     "WeightDraws",
     "cluster_boxes",
     "load_model",

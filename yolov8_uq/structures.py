@@ -263,7 +263,7 @@ class CalibratedDetections(Detections):
     expected_recall: float = math.nan
     novelty: float = math.nan
     unfamiliar: bool = False
-    trusted: bool = True
+    out_of_range: bool = False
     signature: Sequence[float] = ()
     possibly_missed: Boxes | None = None
     """The boxes with the highest raw scores among those that were not reported."""
@@ -298,5 +298,5 @@ class ImageEstimates(ImageRows):
     expected_recall: Tensor  # [N] the expected correct boxes, over those and the misses
     novelty: Tensor  # [N] the fraction of the calibration's images that look more typical
     unfamiliar: Tensor  # [N] an alarm, which 5% of images like the calibration's raise
-    trusted: Tensor  # [N] false if it is also unlike the degraded copies of those images
+    out_of_range: Tensor  # [N] a stronger alarm: it is also unlike their degraded copies
     signature: Tensor  # [N, F] its place among all of those, whose mean is 0 and variance 1

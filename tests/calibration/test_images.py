@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from tests.builders import assert_same_rows, blotches, find_blobs, lively_model
-from yolov8_uq import TTA, Ensemble, ExternalDetector, InputError, MCDropout, Predictor
+from yolov8_uq import TTA, Ensemble, ExternalDetector, InputError, MCDropout, Predictor, Verdict
 from yolov8_uq.commands.calibrate import CalibrateConfig, calibrate
 from yolov8_uq.commands.predict import PredictConfig, predict
 from yolov8_uq.data import corruptions
@@ -157,6 +157,9 @@ def test_predict_gives_a_verdict_on_the_folder(data, predictor, scores, tmp_path
     )
     assert low <= scores["recall", 0] <= high < low + 0.3
     assert "cannot be trusted" not in verdict
+    assert (
+        str(Verdict(predictor.calibration, predictor(list_images(data / "images/val")))) in verdict
+    )
     images = pd.read_csv(settings.out / "images.csv", index_col="file")
     ranking = pd.read_csv(settings.out / "ranking.csv", index_col="file").expected_mistakes
     mistakes = images.detections - images.expected_correct + images.expected_misses

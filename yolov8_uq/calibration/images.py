@@ -1,6 +1,5 @@
 """What a calibration says about a whole image: how it looks, and how much of it was missed."""
 
-import math
 from dataclasses import dataclass
 from itertools import combinations_with_replacement, pairwise
 from typing import Self
@@ -19,8 +18,7 @@ WEAK_SCORE = 0.01
 FALSE_ALARMS = 0.05
 _BANDS = (WEAK_SCORE, 0.03, 0.06, 0.125, 0.25, 0.5, 1.0)
 _SMALL_AREA = 0.01  # of the image
-_COMPONENTS, _TRUSTED_QUANTILE = 32, 0.99
-_MOST_SHIFT = 0.5
+_COMPONENTS, _RANGE_QUANTILE = 32, 0.99
 _SAME_OBJECT_IOU = 0.5
 _PENALTIES = {"harm": 300.0, "objects": 3000.0, "looseness": 3000.0}
 
@@ -33,7 +31,7 @@ class AppearanceModel:
     clean_distances: list[float]
     """Those of the calibration's own images, ascending, each from a fit without it."""
     degraded: Mahalanobis
-    trusted_distance: float
+    degraded_range: float
     """Nearly all of the calibration's images and their degraded copies lie within it."""
     ridges: dict[str, Ridge]
     """harm: the fraction of correct boxes that a fault has cost. objects: the logarithm of their
@@ -77,7 +75,7 @@ class AppearanceModel:
             of_clean,
             distance[clean].sort().values.tolist(),
             of_all,
-            of_all(content).quantile(_TRUSTED_QUANTILE).item(),
+            of_all(content).quantile(_RANGE_QUANTILE).item(),
             {name: fitted for name, (fitted, _) in ridges.items()},
         )
         features = {name: held_out for name, (_, held_out) in ridges.items()}
@@ -107,28 +105,9 @@ class ImageModel:
             expected_recall=reported / (reported + misses),
             novelty=novelty,
             unfamiliar=novelty >= 1 - FALSE_ALARMS,
-            trusted=signature.norm(dim=1) <= self.appearance.trusted_distance,
+            out_of_range=signature.norm(dim=1) > self.appearance.degraded_range,
             signature=signature,
         )
-
-    def interval(
-        self, name: str, value: float, images: int, unfamiliar: int
-    ) -> tuple[float, float]:
-        """A 95% interval about the expected recall or precision of so many images."""
-        clean, degraded, of_one = self.errors[name]
-        lasting = degraded if unfamiliar > 3 * FALSE_ALARMS * images else clean
-        half_width = 1.96 * math.hypot(lasting, of_one / math.sqrt(images))
-        return max(0, value - half_width), min(1, value + half_width)
-
-
-def are_foreign(signatures: Tensor, squares: float, images: int) -> bool:
-    """Whether images of another domain gave this sum of signatures, and sum of their squares.
-
-    One by one, such images can pass for degraded ones. But they all differ in the same direction,
-    which shows in the mean product of two signatures. For the calibration's images it is 0.
-    """
-    products = signatures.square().sum().item() - squares
-    return products > _MOST_SHIFT * len(signatures) * images * (images - 1) > 0
 
 
 def miss_features(of_image: Features, weak: Boxes, sizes: Tensor, hits: Tensor) -> Features:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from yolov8_uq.calibration import Verdict
 from yolov8_uq.commands.arguments import parse
 from yolov8_uq.data.dataset import UNLABELLED, Dataset
 from yolov8_uq.data.formats import load_dataset
@@ -87,7 +88,7 @@ def predict(config: PredictConfig) -> str:
         kinds += [RankingWriter, *([CocoResultsWriter] if dataset else [])]
         writers = [kind(job) for kind in kinds]
         model = predictor.calibration and predictor.calibration.image_model
-        images = [ImagesWriter(job, model)] if model else []
+        images = [ImagesWriter(job, Verdict(predictor.calibration))] if model else []
         writers += images
         names = [name for writer in writers for name in writer.file_names()]
         folder.check(names + [f"pictures/{name}" for name in job.pictures.values() if name])
@@ -108,7 +109,7 @@ def predict(config: PredictConfig) -> str:
         kept = (name for file, name in job.pictures.items() if file not in pipeline.failures)
         _remove_stale(folder, folder.written | {f"pictures/{name}" for name in kept})
         summary = [f"{pipeline.detections} detections in {pipeline.images} images: {config.out}"]
-        summary += [writer.verdict() for writer in images]
+        summary += [str(writer.verdict) for writer in images]
         require(
             not failures,
             f"left out {len(failures)} of {len(files)} files; the rest are in {config.out}. "

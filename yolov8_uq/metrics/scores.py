@@ -91,7 +91,7 @@ def expectations(judgement: Judgement, bootstrap: Bootstrap) -> Scores:
         misses = bootstrap.total(images.image, images.expected_misses)
         scores["expected_recall"] = hits / (hits + misses)
         scores["unfamiliar"] = bootstrap.mean(images.image, images.unfamiliar)
-        scores["trusted"] = bootstrap.mean(images.image, images.trusted)
+        scores["out_of_range"] = bootstrap.mean(images.image, images.out_of_range)
     return scores
 
 

@@ -1,19 +1,15 @@
-"""What is said about whole images: `images.csv`, the verdict on all of them, and their ranking."""
+"""What is said about whole images: `images.csv`, their ranking and a picture's footer."""
 
 import math
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from yolov8_uq.calibration.images import FALSE_ALARMS, ImageModel, are_foreign
+from yolov8_uq.calibration import Verdict
 from yolov8_uq.outputs.writers import Job, Result, TableWriter
 from yolov8_uq.structures import CalibratedDetections, Detections
 from yolov8_uq.uncertainty.measures import comparable
 
 MISTAKES = "expected_mistakes"
-_UNTRUSTED_FRACTION = 0.1  # One image in a hundred is untrusted by chance.
 
 
 class ImagesWriter(TableWriter):
@@ -21,9 +17,9 @@ class ImagesWriter(TableWriter):
 
     file_name = "images.csv"
 
-    def __init__(self, job: Job, model: ImageModel) -> None:
+    def __init__(self, job: Job, verdict: Verdict) -> None:
         super().__init__(job)
-        self.model, self.totals, self.signatures = model, Counter[str](), torch.zeros(())
+        self.verdict = verdict
 
     def add(self, result: Result) -> None:
         found = result.found
@@ -32,35 +28,11 @@ class ImagesWriter(TableWriter):
             "detections": len(found),
             "expected_correct": found.scores.sum().item(),
         }
-        for name in ("expected_misses", "expected_recall", "novelty", "unfamiliar", "trusted"):
+        for name in ("expected_misses", "expected_recall", "novelty", "unfamiliar", "out_of_range"):
             row[name] = getattr(found, name)
-        self.totals.update(row | {"images": 1, "squares": math.hypot(*found.signature) ** 2})
-        self.signatures = self.signatures + torch.tensor(found.signature, dtype=torch.float64)
+        self.verdict.add(found)
         shown = {n: [float(f"{v:.6g}") if isinstance(v, float) else v] for n, v in row.items()}
         self.write(result.file, result.frame, shown)
-
-    def verdict(self) -> str:
-        totals, images = self.totals, self.totals["images"]
-        correct, untrusted = totals["expected_correct"], images - totals["trusted"]
-        wholes = {"precision": totals["detections"], "recall": correct + totals["expected_misses"]}
-        lines = []
-        for name, whole in wholes.items():
-            if whole:
-                low, high = self.model.interval(name, correct / whole, images, totals["unfamiliar"])
-                interval = f"95% interval {low:.2f} to {high:.2f}"
-                lines.append(f"Expected {name}: {correct / whole:.2f} ({interval})")
-        lines += [
-            f"Expected misses: {totals['expected_misses']:.0f} objects",
-            f"Unfamiliar images: {totals['unfamiliar']} of {images} ({FALSE_ALARMS:.0%} by chance)",
-        ]
-        foreign = are_foreign(self.signatures, totals["squares"], images)
-        alone = images == totals["unfamiliar"] == 1  # One image cannot show which domain it is of.
-        if foreign or alone or untrusted > _UNTRUSTED_FRACTION * images:
-            lines.append(
-                "These estimates cannot be trusted: the images are unlike anything that the "
-                "calibration was fitted on. Label some of them, and calibrate on those."
-            )
-        return "\n".join(lines)
 
 
 class RankingWriter(TableWriter):
@@ -100,6 +72,6 @@ def footer(found: Detections) -> str:
     if not isinstance(found, CalibratedDetections) or math.isnan(found.expected_misses):
         return ""
     misses = f"Expected misses: {found.expected_misses:.1f}"
-    if not found.trusted:
+    if found.out_of_range:
         return f"{misses}. ALARM: unlike anything calibrated on; do not trust these estimates."
-    return misses + ". ALARM: unfamiliar image." * found.unfamiliar
+    return misses + ". ALARM: unfamiliar image; estimates may be off." * found.unfamiliar
