@@ -17,6 +17,7 @@ from yolov8_uq.errors import require
 
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 T = TypeVar("T")
+_MOST_WORKERS = 16  # More would only wait for the GIL.
 
 
 def resolve_device(name: str | torch.device = "auto") -> torch.device:
@@ -54,6 +55,24 @@ def in_threads(function: Callable[..., T], *arguments: Iterable[Any]) -> list[T]
     """`map` over as many threads as torch has, for image work that releases the GIL."""
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         return list(pool.map(function, *arguments))
+
+
+def on_all_cores(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    """`map` for tensor work: torch's threads go to whole items, which scales better.
+
+    Under torchrun, which gives torch one thread, the rank uses its part of the cores.
+    """
+    items, before = list(items), torch.get_num_threads()
+    cores = available_cores() if "LOCAL_WORLD_SIZE" in os.environ else before
+    workers = min(cores, len(items), _MOST_WORKERS)
+    if workers <= 1:
+        return list(map(function, items))
+    torch.set_num_threads(cores // workers)  # New threads start with this number.
+    try:
+        with ThreadPoolExecutor(workers) as pool:
+            return list(pool.map(function, items))
+    finally:
+        torch.set_num_threads(before)
 
 
 @dataclass(frozen=True)

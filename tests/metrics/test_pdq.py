@@ -1,13 +1,17 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import torch
 from pycocotools import mask as coco_mask
+from scipy.optimize import linear_sum_assignment
 from scipy.stats import norm
 
 from benchmarks.pdq import score_reference_detections
 from tests.builders import make_boxes, make_dataset, make_detections, make_truth
 from yolov8_uq.metrics.bootstrap import Bootstrap
-from yolov8_uq.metrics.pdq import pdq, tally_image
-from yolov8_uq.metrics.regions import box_region, mask_region, true_regions
+from yolov8_uq.metrics.pdq import pdq, true_positives
+from yolov8_uq.metrics.regions import true_regions
 
 WIDTH, HEIGHT = SIZE = (60, 50)
 
@@ -25,26 +29,61 @@ def quality_pixel_by_pixel(box, sigma, mask):
     return quality if quality > 1e-8 else 0
 
 
+def matched(boxes, sigmas, probs, truth, masks):
+    """The spatial and label quality of the true positives in one image."""
+    data = replace(make_dataset(truth, images=1), sizes=torch.tensor([SIZE]))
+    codes = [m if m is None else coco_mask.encode(np.asfortranarray(m, np.uint8)) for m in masks]
+    found = (torch.as_tensor(np.array(values, float)) for values in (boxes, sigmas, probs))
+    image = torch.zeros(len(boxes), dtype=torch.long)
+    return true_positives(*found, image, truth, true_regions(data, codes), data.sizes)[1:]
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_equals_the_definition(seed):
     rng = np.random.default_rng(seed)
     mask = np.zeros((HEIGHT, WIDTH), bool)
     mask[3:40, 10:58] = rng.random((37, 48)) < 0.7
     box, sigma = [10, 3, 58, 40] + rng.normal(0, 4, 4), rng.uniform(1, 5, 4)
-    region = mask_region(coco_mask.encode(np.asfortranarray(mask, np.uint8)), SIZE)
-    tally = tally_image(box[None], sigma[None], np.array([[0.64]]), [region], SIZE)
-    expected = quality_pixel_by_pixel(box, sigma, mask)
-    assert tally.spatial == pytest.approx(expected, rel=2e-3)
-    assert tally.quality == pytest.approx(0.8 * expected**0.5, rel=2e-3)
+    spatial, _ = matched([box], [sigma], [[0.64]], make_truth([[10, 3, 58, 40]]), [mask])
+    assert spatial.sum().item() == pytest.approx(quality_pixel_by_pixel(box, sigma, mask), rel=2e-3)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_crowded_image_gets_the_best_assignment(seed):
+    rng = np.random.default_rng(seed)
+    corners = rng.integers(0, 25, (8, 2))
+    objects = np.hstack([corners, corners + rng.integers(4, 24, (8, 2))])
+    masks, labels = np.zeros((8, HEIGHT, WIDTH), bool), rng.integers(0, 2, 8)
+    for mask, (x1, y1, x2, y2) in zip(masks, objects, strict=True):
+        mask[y1 : y2 + 1, x1 : x2 + 1] = True
+    boxes, sigmas = rng.choice(objects, 9) + rng.normal(0, 2, (9, 4)), rng.uniform(1, 3, (9, 4))
+    probs = rng.random((9, 2)) ** 6
+    table = [
+        [quality_pixel_by_pixel(*found, m) for m in masks]
+        for found in zip(boxes, sigmas, strict=True)
+    ]
+    table = np.sqrt(table * probs[:, labels])
+    best = table[linear_sum_assignment(table, maximize=True)]
+    spatial, label = matched(boxes, sigmas, probs, make_truth(objects, labels), [None] * 8)
+    assert sorted((spatial * label).sqrt().tolist()) == pytest.approx(
+        sorted(best[best > 0]), rel=2e-3
+    )
 
 
 def test_each_object_takes_one_detection():
-    regions = [box_region(np.array(box), SIZE) for box in ([5, 5, 19, 19], [40, 30, 55, 45])]
-    boxes = np.array([[5.5, 5.5, 19.5, 19.5]] * 2 + [[25, 5, 35, 15]])
-    tally = tally_image(
-        boxes, np.full((3, 4), 0.01), np.array([[0.25] * 2, [1] * 2, [1] * 2]), regions, SIZE
-    )
-    assert tally == pytest.approx((1, 1, 1, 1, 2, 1))
+    truth = make_truth([[5, 5, 19, 19], [40, 30, 55, 45]])
+    boxes = [[5.5, 5.5, 19.5, 19.5]] * 2 + [[25, 5, 35, 15]]
+    spatial, label = matched(boxes, np.full((3, 4), 0.01), [[0.25], [1], [1]], truth, [None] * 2)
+    assert (*spatial.tolist(), *label.tolist()) == pytest.approx((1, 1))
+
+
+def test_nothing_found_and_nothing_to_find():
+    truth = make_truth([[0, 0, 50, 50]])
+    found = make_detections(make_boxes(truth.boxes, [1]), sigma=2.0)
+    for boxes, objects in ((found[:0], truth), (found, truth[:0])):
+        data = make_dataset(objects, images=1)
+        regions = true_regions(data, [None] * len(objects))
+        assert pdq(boxes, objects, regions, data.sizes, Bootstrap(1, 0))["pdq"] == 0
 
 
 def test_a_box_on_the_border_keeps_its_probability():
@@ -62,7 +101,6 @@ def test_a_box_on_the_border_keeps_its_probability():
     ],
 )
 def test_equals_the_authors_evaluator(assets, masks, expected, counts):
-    total = score_reference_detections(assets, masks)
-    assert total[3:] == counts
-    ours = total.quality / sum(counts), total.spatial / counts[0], total.label / counts[0]
-    assert ours == pytest.approx(expected, abs=0.002)
+    scores, our_counts = score_reference_detections(assets, masks)
+    assert tuple(our_counts) == counts
+    assert scores == pytest.approx(expected, abs=0.002)

@@ -5,14 +5,11 @@ holds the score of the data itself, and then of each resample. All methods share
 which makes the difference of two estimates a paired bootstrap.
 """
 
-import copy
-from collections.abc import Iterator
-from typing import Self
-
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 Estimate = Tensor
 """[1 + resamples] float64; NaN where the score is undefined."""
@@ -28,6 +25,7 @@ class Bootstrap:
         self.images = images
         # An image's weights lie together, as the sparse product needs them.
         self.weights = torch.from_numpy(np.asfortranarray(np.vstack([np.ones(images), draws])))
+        self._by_image = self.weights.T.float()
 
     def total(self, image: Tensor, values: Tensor | None = None) -> Estimate:
         """The sum of `values`, or the number of rows, each row belonging to an `image`."""
@@ -43,16 +41,19 @@ class Bootstrap:
         by_image = self.weights.T.numpy()
         return torch.from_numpy(sparse.csr_array(entries, (keys, self.images)) @ by_image).T
 
-    def blocks(self, rows: int) -> Iterator[Self]:
+    def blocks(self, rows: int) -> list[slice]:
         """The resamples, so few at a time that a value for each of `rows` takes little memory."""
-        for weights in self.weights.split(max(1, _BLOCK // max(rows, 1))):
-            block = copy.copy(self)
-            block.weights = weights
-            yield block
+        step = max(1, _BLOCK // max(rows, 1))
+        return [slice(start, start + step) for start in range(0, len(self.weights), step)]
 
-    def row_weights(self, image: Tensor) -> Tensor:
-        """[1 + resamples, rows] the weight of each row. For many rows, go by `blocks`."""
-        return self.weights.gather(1, image.expand(len(self.weights), -1))
+    def counts(self, image: Tensor, starts: Tensor, block: slice) -> Tensor:
+        """[block, runs] the number of rows in each run, from one of `starts` to the next."""
+        sums = embedding_bag(image, self._by_image[:, block], starts, mode="sum")
+        return sums.T.to(torch.float64, memory_format=torch.contiguous_format)
+
+    def row_weights(self, image: Tensor, block: slice) -> Tensor:
+        """[block, rows] the weight of each row."""
+        return self.counts(image, torch.arange(len(image)), block)
 
 
 def summarise(estimate: Estimate) -> tuple[float, float, float]:

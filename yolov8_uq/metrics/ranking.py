@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from yolov8_uq.hardware import on_all_cores
 from yolov8_uq.metrics.bootstrap import Bootstrap, Estimate
 
 
@@ -34,11 +35,13 @@ class Ranking:
         """[1 + resamples, 2] the sum over rows of each outcome times the row's mid-rank."""
         values, order = uncertainty.sort()
         first, last = (torch.searchsorted(values, values, right=right) for right in (False, True))
-        image, outcomes, sums = self.image[order], self.outcomes[order], []
-        for block in self.bootstrap.blocks(len(order)):
-            weights = block.row_weights(image)
+        image, outcomes = self.image[order], self.outcomes[order]
+
+        def sums(block: slice) -> Tensor:
+            weights = self.bootstrap.row_weights(image, block)
             below = torch.nn.functional.pad(weights.cumsum(1), (1, 0))
             ranks = below.gather(1, first.expand_as(weights))
             ranks += below.gather(1, last.expand_as(weights))
-            sums.append(ranks.mul_(weights) @ outcomes / 2)
-        return torch.cat(sums)
+            return ranks.mul_(weights) @ outcomes / 2
+
+        return torch.cat(on_all_cores(sums, self.bootstrap.blocks(len(order))))

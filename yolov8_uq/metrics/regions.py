@@ -1,45 +1,45 @@
-"""The pixels of each true object, as vertical runs: what PDQ compares detections with."""
+"""The pixels of each true object, as rectangles: what PDQ compares detections with."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from pycocotools import mask as coco_mask
+from torch import Tensor
 
 from yolov8_uq.data.dataset import Dataset
+from yolov8_uq.ops.boxes import area, clip
 
 
-class Region(NamedTuple):
-    runs: np.ndarray  # [runs, 3] column, first row, row after the last
-    box: tuple[int, int, int, int]  # the tight box, with exclusive ends
+class Regions(NamedTuple):
+    """For the M rows of the truth. Boxes are in whole pixels, with exclusive ends."""
 
-    @property
-    def pixels(self) -> int:
-        return int((self.runs[:, 2] - self.runs[:, 1]).sum())
-
-
-def true_regions(dataset: Dataset, segmentations: Sequence[Any]) -> list[Region]:
-    """Each row of the truth's mask where it has one, and else its box."""
-    truth = dataset.truth
-    rows = zip(segmentations, truth.boxes.numpy(), truth.image.tolist(), strict=True)
-    return [
-        mask_region(mask, dataset.size(image)) if mask else box_region(box, dataset.size(image))
-        for mask, box, image in rows
-    ]
+    boxes: Tensor  # [M, 4] the tight boxes
+    pixels: Tensor  # [M]
+    starts: Tensor  # [M + 1] each region's first rectangle
+    rectangles: Tensor  # [rectangles, 4]
 
 
-def box_region(box: np.ndarray, size: tuple[int, int]) -> Region:
-    """Every pixel that holds a corner of `box` or lies between them, as PDQ's authors fill it."""
-    last = np.tile(size, 2) - 1
-    x1, y1, x2, y2 = (np.floor(box).clip(0, last).astype(int) + [0, 0, 1, 1]).tolist()
-    runs = np.empty((x2 - x1, 3), np.int32)
-    runs[:, 0], runs[:, 1:] = np.arange(x1, x2), (y1, y2)
-    return Region(runs, (x1, y1, x2, y2))
+def true_regions(dataset: Dataset, segmentations: Sequence[Any]) -> Regions:
+    """Each row of the truth's mask where it has one, and else its box.
+
+    A box has every pixel that holds a corner or lies between them, as PDQ's authors fill it.
+    """
+    truth, sizes = dataset.truth, dataset.sizes.long()[dataset.truth.image]
+    boxes = clip(truth.boxes.long(), sizes - 1) + torch.tensor([0, 0, 1, 1])
+    parts = list(boxes.int().numpy()[:, None])
+    pixels = area(boxes)
+    for row, segmentation in enumerate(segmentations):
+        if segmentation:
+            parts[row], boxes[row] = _mask_runs(segmentation, *sizes[row].tolist())
+            pixels[row] = int((parts[row][:, 3] - parts[row][:, 1]).sum())
+    rectangles = torch.from_numpy(np.concatenate([np.zeros((0, 4), np.int32), *parts]))
+    return Regions(boxes, pixels, torch.tensor([0, *map(len, parts)]).cumsum(0), rectangles)
 
 
-def mask_region(segmentation: Any, size: tuple[int, int]) -> Region:
-    """From a COCO annotation's polygons or run-length code."""
-    width, height = size
+def _mask_runs(segmentation: Any, width: int, height: int) -> tuple[np.ndarray, Tensor]:
+    """The vertical runs and the tight box of a COCO annotation's polygons or run-length code."""
     if isinstance(segmentation, list):
         code = coco_mask.merge(coco_mask.frPyObjects(segmentation, height, width))
     elif isinstance(segmentation["counts"], list):
@@ -50,5 +50,5 @@ def mask_region(segmentation: Any, size: tuple[int, int]) -> Region:
     columns = np.zeros((box_width, box_height + 2), bool)
     columns[:, 1:-1] = coco_mask.decode(code).T[x : x + box_width, y : y + box_height]
     column, row = np.divmod(np.flatnonzero(columns[:, 1:] != columns[:, :-1]), box_height + 1)
-    runs = np.column_stack([column[::2] + x, row[::2] + y, row[1::2] + y]).astype(np.int32)
-    return Region(runs, (x, y, x + box_width, y + box_height))
+    runs = np.column_stack([column[::2], row[::2], column[::2] + 1, row[1::2]]) + [x, y, x, y]
+    return runs.astype(np.int32), torch.tensor([x, y, x + box_width, y + box_height])

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,6 +50,10 @@ class Matches(Rows):
         return self.target >= 0
 
 
+def _among(values: Tensor, known: Tensor) -> Tensor:
+    return torch.from_numpy(np.isin(values.numpy(), known.numpy()))  # by table, where torch sorts
+
+
 class Matcher:
     """By falling score, each detection takes the free object of its class that it overlaps most.
 
@@ -57,14 +62,18 @@ class Matcher:
 
     def __init__(self, found: _Detected, truth: _Labelled, min_iou: float = _ANY_IOU) -> None:
         self.detections, self.objects = len(found), len(truth)
-        self._groups = found_group, truth_group = [r.image << 20 | r.labels for r in (found, truth)]
+        classes = 1 + max(int(rows.labels.numpy().max(initial=0)) for rows in (found, truth))
+        self._groups = found_group, truth_group = [
+            r.image * classes + r.labels for r in (found, truth)
+        ]
         # Strong detections come first, and so do late objects, to which COCO gives ties.
-        self._ranked = sort_within(found_group, found.scores)
+        rows = _among(found_group, truth_group).nonzero()[:, 0]
+        self._ranked = rows[sort_within(found_group[rows], found.scores[rows])]
         self._single = (~truth.crowd).nonzero()[:, 0].flip(0)
         boxes, objects = found.boxes.double(), truth.boxes.double()
 
         def pairs(targets: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
-            rows = self._ranked[torch.isin(found_group[self._ranked], truth_group[targets])]
+            rows = self._ranked[_among(found_group[self._ranked], truth_group[targets])]
             groups = found_group[rows], truth_group[targets]
             pieces = overlaps_between(boxes[rows], objects[targets], *groups, threshold)
             i, j, overlap = join_pairs(pieces, boxes)
@@ -74,7 +83,7 @@ class Matcher:
         self.detection, self.target, self.overlap = pairs(self._single, min_iou)
         detection, crowd, _ = pairs(truth.crowd.nonzero()[:, 0], _ANY_IOU)
         inside = intersection(boxes[detection], objects[crowd]) / area(boxes[detection])
-        self.in_crowd = torch.isin(found_group, truth_group[truth.crowd]).double() - 1
+        self.in_crowd = _among(found_group, truth_group[truth.crowd]).double() - 1
         self.in_crowd.scatter_reduce_(0, detection, inside, "amax")
 
     def at(self, threshold: float) -> Matches:

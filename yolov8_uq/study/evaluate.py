@@ -179,7 +179,8 @@ def _score(config: StudyConfig, study: Study, new: set[str], world: World) -> pd
         read_segmentations(dataset) if config.pdq_truth == "masks" else [None] * len(dataset.truth)
     )
     known = ~dataset.labelled_as(study.unknown_classes)
-    regions = list(compress(true_regions(dataset, masks), known.tolist()))
+    known_masks = list(compress(masks, known.tolist()))
+    regions = true_regions(dataset.with_unknown(study.unknown_classes), known_masks)
     bootstrap = Bootstrap(len(dataset), config.resamples)
     protocol = dataset.fingerprint(), study.unknown_classes, config.resamples, config.pdq_truth
     saved = SavedScores(config.out, protocol)

@@ -1,6 +1,5 @@
 """The consumer: from the store to every score of a method, with its bootstrap."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,10 @@ from yolov8_uq.metrics.average_precision import resampled_map
 from yolov8_uq.metrics.bootstrap import Bootstrap
 from yolov8_uq.metrics.coco_map import Backend, coco_map
 from yolov8_uq.metrics.pdq import pdq
-from yolov8_uq.metrics.regions import Region
+from yolov8_uq.metrics.regions import Regions
 from yolov8_uq.metrics.scores import SCORES, Scores
 from yolov8_uq.metrics.shift import Cohort, robustness, shift_detection
+from yolov8_uq.process import reusing_freed_memory
 from yolov8_uq.seeding import derive_seed
 from yolov8_uq.structures import MissingFieldError
 from yolov8_uq.study.study import Method
@@ -26,9 +26,10 @@ BENCHMARK_MEAN = Condition("benchmark", 0)
 """Where mPC and rPC are listed."""
 
 
+@reusing_freed_memory()
 def score_method(
     method: Method,
-    regions: Sequence[Region],
+    regions: Regions,
     bootstrap: Bootstrap,
     backend: Backend,
 ) -> dict[Condition, Scores]:
@@ -111,10 +112,8 @@ def _accuracy(
 def _faults(method: Method, condition: Condition, bootstrap: Bootstrap) -> Scores:
     if method.config.fusion.rule != "union_find":
         return {}
-    parts = [
-        cluster_faults(s, method.config.fusion, method.fusion_confidence)
-        for s in method.store.samples(condition)
-    ]
+    fusion, confidence = method.config.fusion, method.fusion_confidence
+    parts = method.store.apply(lambda s: cluster_faults(s, fusion, confidence), condition)
     image, repeated, chained = (torch.cat(column) for column in zip(*parts, strict=True))
     return {
         "clusters_repeating_a_sample": bootstrap.mean(image, repeated),

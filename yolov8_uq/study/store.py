@@ -10,10 +10,12 @@ finished. Whether today's code would still write the same is for `sampling` to c
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -24,11 +26,14 @@ from torch import Tensor
 from yolov8_uq.data.corruptions import Condition
 from yolov8_uq.errors import InputError, require
 from yolov8_uq.files import atomic_write
+from yolov8_uq.hardware import on_all_cores
 from yolov8_uq.predictor import Sampled
 from yolov8_uq.structures import FIELDS, Appearance, Boxes, Context, Samples
 
 VERSION = 2
 """In version 1 every optional column was there. Its files are read in the same way."""
+_BATCH_ROWS = 2**14
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,23 @@ class SampleStore:
         """The samples of one chunk after another."""
         return (self.samples_of(condition, chunk) for chunk in range(self.chunks))
 
+    def batches(self, condition: Condition, rows: int) -> list[list[int]]:
+        """The chunks, in runs of about `rows` boxes. One alone is too small to work on quickly."""
+        sizes = np.zeros(self.chunks, int)
+        for chunk in range(self.chunks):
+            with _opened(self._file("samples", condition, chunk)) as parquet:
+                sizes[chunk] = parquet.metadata.num_rows
+        starts = np.flatnonzero(np.diff((sizes.cumsum() - sizes) // rows)) + 1
+        return [run.tolist() for run in np.split(np.arange(self.chunks), starts)]
+
+    def apply(self, function: Callable[[Samples], T], condition: Condition) -> list[T]:
+        """`function` of the samples of some images at a time."""
+
+        def work(chunks: list[int]) -> T:
+            return function(Samples.cat([self.samples_of(condition, chunk) for chunk in chunks]))
+
+        return on_all_cores(work, self.batches(condition, _BATCH_ROWS))
+
     def samples_of(self, condition: Condition, chunk: int) -> Samples:
         columns, count = _read(self._file("samples", condition, chunk))
         if "class_logits" in columns:
@@ -82,7 +104,7 @@ class SampleStore:
         return Samples(optional, **required, count=count)
 
     def ranked(self, condition: Condition) -> Boxes:
-        return Boxes.merge([self.ranked_of(condition, chunk) for chunk in range(self.chunks)])
+        return Boxes.merge(on_all_cores(partial(self.ranked_of, condition), range(self.chunks)))
 
     def ranked_of(self, condition: Condition, chunk: int) -> Boxes:
         return Boxes(**_read(self._file("ranked", condition, chunk))[0])
@@ -114,11 +136,18 @@ def _write(file: Path, columns: dict[str, Tensor], count: int) -> None:
         )
 
 
-def _read(file: Path) -> tuple[dict[str, Tensor], int]:
+@contextmanager
+def _opened(file: Path) -> Iterator[pq.ParquetFile]:
     try:
-        table = pq.ParquetFile(file).read(use_threads=False)
+        with pq.ParquetFile(file) as parquet:
+            yield parquet
     except (OSError, pa.ArrowInvalid):
         raise InputError(f"{file}: missing or damaged; delete it and run evaluate again") from None
+
+
+def _read(file: Path) -> tuple[dict[str, Tensor], int]:
+    with _opened(file) as parquet:
+        table = parquet.read(use_threads=False)
     version = int(table.schema.metadata[b"version"])
     require(version <= VERSION, f"{file}: format version {version} needs a newer yolov8_uq")
     columns = {}

@@ -43,7 +43,7 @@ class Method:
 
     def judge(self, condition: Condition) -> Judgement:
         """The detections that the method's predictor gives, beside the truth."""
-        parts = [self.config.fuse(s, self.calibration) for s in self.store.samples(condition)]
+        parts = self.store.apply(lambda s: self.config.fuse(s, self.calibration), condition)
         raw = Detections.merge(parts)
         if not self.calibration:
             return Judgement.of(raw, self.dataset)

@@ -1,8 +1,9 @@
 """Fusing the stored samples again under other settings, with no network pass."""
 
+from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor
 
 from yolov8_uq.data.corruptions import CLEAN, Condition
+from yolov8_uq.hardware import on_all_cores
 from yolov8_uq.metrics.judgement import Counts, Judgement
+from yolov8_uq.process import reusing_freed_memory
 from yolov8_uq.structures import Detections, Samples
 from yolov8_uq.study.study import Method
-from yolov8_uq.uncertainty.fusion import Averaged, average
+from yolov8_uq.uncertainty.fusion import average
 from yolov8_uq.uncertainty.measures import MEASURES
 from yolov8_uq.uncertainty.rules import RULES, THESIS_FUSION, FusionConfig
 
@@ -22,6 +25,7 @@ SAMPLE_COUNTS = (2, 3, 5, 7, 10, 15, 20)
 CONFIDENCES = (0.01, 0.05, 0.1, 0.25, 0.35, 0.5, 0.65, 0.8)
 FUSIONS = {"default": FusionConfig(), "thesis": THESIS_FUSION}
 _SUBSETS = 3
+_BATCH_ROWS = 2**16
 _KEYS = ["method", "corruption", "severity", "knob", "setting", "samples"]
 
 
@@ -36,11 +40,13 @@ class Variant:
     subset: tuple[int, ...]
 
 
+@reusing_freed_memory()
 def sweep(method: Method, condition: Condition, variants: Sequence[Variant]) -> pd.DataFrame:
     """The measures, the count, precision and recall of each variant, in one reading."""
     sums = torch.zeros(len(variants), len(Counts._fields) + len(MEASURES), dtype=torch.float64)
-    for samples in method.store.samples(condition):
-        sums += torch.stack(list(_sums(samples, method, variants)))
+    for chunks in method.store.batches(condition, _BATCH_ROWS):
+        samples = Samples.cat(on_all_cores(partial(method.store.samples_of, condition), chunks))
+        sums += _sums(samples, method, variants)
     detections, judged, correct, _, *totals = sums.T
     counts = Counts(detections, judged, correct, (~method.dataset.truth.crowd).sum())
     scores = counts.rates(len(method.dataset))
@@ -50,25 +56,33 @@ def sweep(method: Method, condition: Condition, variants: Sequence[Variant]) -> 
     return table.groupby(_KEYS, as_index=False, sort=False).mean()
 
 
-def _sums(samples: Samples, method: Method, variants: Sequence[Variant]) -> Iterator[Tensor]:
-    """For each variant, in one chunk: its `Counts`, and the sum of each measure."""
+def _sums(samples: Samples, method: Method, variants: Sequence[Variant]) -> Tensor:
+    """For each variant, on some images: its `Counts`, and the sum of each measure."""
     truth, config = method.dataset.truth, method.config
     dataset = replace(method.dataset, truth=truth[torch.isin(truth.image, samples.image.unique())])
 
-    @lru_cache(maxsize=64)  # Variants that differ only in their consensus share the clusters.
-    def averaged(
-        fusion: FusionConfig, confidence: float, subset: tuple[int, ...]
-    ) -> Averaged[Detections]:
-        return average(_subset(samples, subset), fusion, confidence)
-
-    for variant in variants:
-        clusters = averaged(
-            replace(variant.fusion, consensus=0), variant.confidence, variant.subset
-        )
-        found = clusters.select(variant.fusion.consensus, config.nms_iou, config.max_boxes)
+    def judge(found: Detections) -> Tensor:
         judgement = Judgement.of(found, dataset)
-        measures = (judgement.raw.optional[name].double().sum() for name in MEASURES)
-        yield torch.stack([*judgement.counts(lambda _, values: values.double().sum()), *measures])
+        totals = (judgement.raw.optional[name].double().sum() for name in MEASURES)
+        return torch.stack([*judgement.counts(lambda _, values: values.double().sum()), *totals])
+
+    def vary_consensus(own: list[Variant]) -> dict[Variant, Tensor]:
+        fused = average(_subset(samples, own[0].subset), own[0].fusion, own[0].confidence)
+        measures = {name: fused.found.optional[name] for name in MEASURES}
+        fused = replace(fused, found=replace(fused.found, optional=measures))
+        # Variants that keep as many clusters keep the same ones.
+        kept = {v: int((fused.found.support >= v.fusion.consensus).sum()) for v in own}
+        sums = {
+            count: judge(fused.select(consensus, config.nms_iou, config.max_boxes))
+            for count, consensus in {kept[v]: v.fusion.consensus for v in own}.items()
+        }
+        return {variant: sums[kept[variant]] for variant in own}
+
+    sharing = defaultdict(list)  # Variants that differ only in their consensus share the clusters.
+    for v in variants:
+        sharing[replace(v.fusion, consensus=0), v.confidence, v.subset].append(v)
+    sums = ChainMap(*on_all_cores(vary_consensus, sharing.values()))
+    return torch.stack([sums[variant] for variant in variants])
 
 
 def fusion_variants(method: Method) -> Iterator[Variant]:
@@ -108,6 +122,8 @@ def _is_stored(method: Method, fusion: FusionConfig, confidence: float) -> bool:
 
 
 def _subset(samples: Samples, subset: tuple[int, ...]) -> Samples:
+    """The other samples' boxes get no score, so that fusion drops them with no further copy."""
     chosen = torch.tensor(subset)
-    samples = samples[torch.isin(samples.sample, chosen)]
-    return replace(samples, sample=torch.searchsorted(chosen, samples.sample), count=len(subset))
+    place = torch.full((samples.count,), -1).index_put_((chosen,), torch.arange(len(chosen)))
+    sample = place.index_select(0, samples.sample)
+    return replace(samples, scores=samples.scores * (sample >= 0), sample=sample, count=len(subset))

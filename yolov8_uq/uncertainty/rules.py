@@ -14,7 +14,7 @@ from torch import Tensor
 from yolov8_uq.errors import require
 from yolov8_uq.ops.boxes import Coordinates
 from yolov8_uq.ops.clustering import cluster_boxes
-from yolov8_uq.ops.groups import pack, top_within
+from yolov8_uq.ops.groups import pack
 from yolov8_uq.ops.overlaps import Pairs, join_pairs, overlaps_between, overlaps_within
 from yolov8_uq.structures import Samples
 from yolov8_uq.tuning import tuning
@@ -24,6 +24,7 @@ from yolov8_uq.uncertainty.suppression import Merge
 # Boxes with different labels are one object only if they all but coincide, so that a rider
 # does not join the motorcycle.
 OTHER_LABEL_IOU = 0.7
+_FEW_LINKS = 2**13
 
 
 def union_find(samples: Samples, group: Tensor, iou_threshold: float) -> Tensor:
@@ -35,53 +36,57 @@ def matching(samples: Samples, group: Tensor, iou_threshold: float) -> Tensor:
     """The strongest free box leads a cluster and takes its best match from each other sample.
 
     All boxes that no stronger free box overlaps lead in the same round, so a few rounds serve
-    any number of images.
+    any number of images. Links are masked, as removing them would wait for a GPU.
     """
-    links = Links(samples, group, iou_threshold)
-    if links.all and tuning(group.device).asynchronous:
-        return _matching_by_masks(links)
-    row = torch.arange(len(samples), device=group.device)
-    leader, free = row.clone(), torch.ones_like(row, dtype=torch.bool)
+    links, count = Links(samples, group, iou_threshold), samples.count
+    row = torch.arange(len(samples) + 1, device=group.device)
+    leader, spare = row.clone(), row[-1]  # Masked links point to the spare row.
+    free = row < spare
     while len(links.strong):
-        strong, weak, affinity = links.strong, links.weak, links.affinity
-        leads = free.index_fill(0, weak, False)
-        offers = leads.index_select(0, strong).nonzero()[:, 0]
-        offers = offers[links.place[strong[offers]].argsort()]
-        offers = offers[top_within(weak[offers], affinity[offers], 1)]
-        slot = strong[offers] * samples.count + samples.sample[weak[offers]]
-        offers = offers[top_within(slot, affinity[offers], 1)]
-        leader[weak[offers]] = strong[offers]
-        free = (free & ~leads).index_fill_(0, weak[offers], False)
-        links.restrict(free)
-    return (leader == row).cumsum(0)[leader] - 1
+        strong, weak, affinity = links.strong, links.weak, links.affinity.view(torch.int32).long()
+        merits = (affinity << 32) - links.place.take(strong), (affinity << 32) - weak
+        sample, live = samples.sample.take(weak), torch.ones_like(weak, dtype=torch.bool)
+        for _ in range(tuning(group.device).rounds if links.all else 1):
+            leads = free.index_fill(0, weak.where(live, spare), False)
+            offered, slot = live & leads.take(strong), leads.cumsum(0).take(strong) * count + sample
+            slots = (len(row) if links.all else int(leads.sum()) + 1) * count
+            for key, keys, merit in zip((weak, slot), (len(row), slots), merits, strict=True):
+                best = row.new_zeros(keys).scatter_reduce_(0, key, merit * offered, "amax")
+                offered &= merit == best.take(key)
+            taken = weak.where(offered, spare)
+            leader.scatter_(0, taken, strong)
+            free = (free ^ leads).index_fill_(0, taken, False)
+            live = free.take(strong) & free.take(weak)
+        links.restrict(free[:-1], live)
+    return (leader == row).cumsum(0)[leader[:-1]] - 1
 
 
 class Links:
     """Pairs that could be one object: the `strong` box, the `weak`, and their `affinity`.
 
     All pairs would be quadratic in the samples, and one link is enough to show that a box does not
-    lead. So a large input is linked within bands of two samples, the winners within bands of four,
+    lead. So a large input is linked within bands of 4 samples, the winners within bands of 16,
     and so on. Only the last winners are linked with all boxes.
     """
 
     def __init__(self, samples: Samples, group: Tensor, threshold: float) -> None:
         self.samples, self.group, self.threshold = samples, group, threshold
-        self.place = pack(group, samples.boxes[:, 0]).argsort(stable=True).argsort()
+        row = torch.arange(len(samples), device=group.device)
+        self.place = row.scatter(0, pack(group, samples.boxes[:, 0]).argsort(stable=True), row)
         """[N] from left to right. The box on the left wins a tie."""
         self._strength = (pack(group * 0, samples.scores) << 32) - self.place
         self._complete = torch.zeros_like(group, dtype=torch.bool)  # all its links are listed
         self.strong, self.weak, self.affinity = join_pairs([], samples.scores)
-        row = torch.arange(len(samples), device=group.device)
         self.all = len(samples) * samples.count <= tuning(group.device).box_pairs
         if self.all:
             self._add(overlaps_within(samples.boxes, group, threshold), row, row)
         else:
+            self._rank = group.unique(return_inverse=True)[1]
             self._search(~self._complete)
 
-    def restrict(self, free: Tensor) -> None:
-        """Keep to the links between `free` boxes."""
-        rest = (free.index_select(0, self.strong) & free.index_select(0, self.weak)).nonzero()[:, 0]
-        columns = self.strong, self.weak, self.affinity
+    def restrict(self, free: Tensor, live: Tensor) -> None:
+        """Keep the `live` links, which are those between `free` boxes."""
+        rest, columns = live.nonzero()[:, 0], (self.strong, self.weak, self.affinity)
         self.strong, self.weak, self.affinity = (c.index_select(0, rest) for c in columns)
         if not self.all:
             self._search(free)
@@ -89,14 +94,12 @@ class Links:
     def _search(self, free: Tensor) -> None:
         """List all links of the free boxes that lead, and at least one to each other free box."""
         boxes, group, sample, band = self.samples.boxes, self.group, self.samples.sample, 1
-        rows = self._winners(free)
-        while band < self.samples.count:
-            band *= 2
-            key = group[rows] * self.samples.count + sample[rows] // band
-            bands = key.unique(return_inverse=True)[1]
+        rows, rest, count = self._winners(free), free.nonzero()[:, 0], self.samples.count
+        while band < count and len(rows) * count > max(2 * len(rest), _FEW_LINKS):
+            band *= 4
+            bands = self._rank[rows] * count + sample[rows] // band
             self._add(overlaps_within(boxes[rows], bands, self.threshold), rows, rows)
             rows = self._winners(free)
-        rest = free.nonzero()[:, 0]
         pairs = overlaps_between(boxes[rows], boxes[rest], group[rows], group[rest], self.threshold)
         self._add(pairs, rows, rest)
         self._complete[rows] = True
@@ -118,29 +121,6 @@ class Links:
             columns = i.where(first, j), j.where(first, i), overlap + same_label
             links.append(tuple(column.index_select(0, keep) for column in columns))
         self.strong, self.weak, self.affinity = join_pairs(links, self.affinity)
-
-
-def _matching_by_masks(links: Links) -> Tensor:
-    """The same rounds for a GPU. Links are masked, as removing them would wait for the device."""
-    samples, device = links.samples, links.strong.device
-    row = torch.arange(len(samples) + 1, device=device)
-    leader, spare = row.clone(), row[-1]  # A masked link points to the spare row.
-    free, lowest = row < spare, row.new_zeros(len(row) * samples.count)
-    while len(links.strong):
-        strong, weak = links.strong, links.weak
-        affinity = links.affinity.view(torch.int32).long() << 32
-        slot = strong * samples.count + samples.sample[weak]
-        contests = (weak, affinity - links.place[strong]), (slot, affinity - weak)
-        for _ in range(tuning(device).rounds):
-            leads = free.index_fill(0, weak.where(free[strong], spare), False)
-            offered = leads[strong] & free[weak]
-            for group, merit in contests:
-                offered = merit == lowest.scatter_reduce(0, group, merit * offered, "amax")[group]
-            taken = weak.where(offered, spare)
-            leader.scatter_(0, taken, strong)
-            free = (free ^ leads).index_fill_(0, taken, False)
-        links.restrict(free)
-    return (leader == row).cumsum(0)[leader[:-1]] - 1
 
 
 class Rule(NamedTuple):
