@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 
 from benchmarks.clustering import SAMPLES, Scene, long_tailed, sampled_boxes
-from benchmarks.timing import Table, command_line, seconds
+from benchmarks.timing import Table, command_line, peak_megabytes, seconds
 from tests.builders import blotches
 from yolov8_uq.calibration import Outcomes, fit_calibration
 from yolov8_uq.data.chunks import Chunks
@@ -141,6 +141,7 @@ def time_features() -> None:
     table = Table("Seconds to", *(f"{images:,} images" for images in SIZES))
     for name, row in times.items():
         table.add(name, *row)
+    print(f"\nPeak memory: {peak_megabytes():,} MB, with {torch.get_num_threads()} threads")
 
 
 def time_corruptions(assets: Path | None) -> None:

@@ -129,6 +129,7 @@ def join_world(device_name: str = "auto", patience: timedelta | None = None) -> 
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield World(device)
         return
+    os.environ.setdefault("RAYON_NUM_THREADS", str(available_cores()))  # for hotcoco
     nccl = device.type == "cuda" and dist.is_nccl_available()  # Windows has no NCCL.
     dist.init_process_group("nccl" if nccl else "gloo", timeout=patience)
     # No `finally`: a failing rank must exit at once, so that torchrun stops the others.

@@ -113,6 +113,8 @@ class Field(NamedTuple):
 FIELDS = {
     # [N, C] one independent probability for each class; `scores` is that of `labels`.
     "class_probs": Field(),
+    # [N] their entropy, which saves time where the same samples are fused many times.
+    "class_entropy": Field(),
     # [N, 4, 4] the covariance of the edges that comes from noise in the data.
     "aleatoric_cov": Field(edge_axes=2, px_power=2),
     # [N, 4, 4] and [N]: the epistemic covariance, and the epistemic fraction of the class entropy,

@@ -49,6 +49,8 @@ def searching(budget, tree):
     with ExitStack() as stack:
         small = replace(CPU, box_pairs=budget, clustered_boxes=budget)
         stack.enter_context(mock.patch.dict(TUNING, cpu=small))
+        if tree or budget == 7:
+            stack.enter_context(mock.patch.object(overlaps, "_SORT_COST", 0))
         if tree:
             stack.enter_context(mock.patch.multiple(overlaps, _STORE_COST=0, _SEARCH_COST=0))
             stack.enter_context(mock.patch.object(clustering, "_MOST_HULLS", 5))

@@ -36,12 +36,14 @@ class Ranking:
         values, order = uncertainty.sort()
         first, last = (torch.searchsorted(values, values, right=right) for right in (False, True))
         image, outcomes = self.image[order], self.outcomes[order]
+        tied = (last - first > 1).nonzero()[:, 0]
+        first, last = first[tied], last[tied] - 1
 
         def sums(block: slice) -> Tensor:
             weights = self.bootstrap.row_weights(image, block)
-            below = torch.nn.functional.pad(weights.cumsum(1), (1, 0))
-            ranks = below.gather(1, first.expand_as(weights))
-            ranks += below.gather(1, last.expand_as(weights))
-            return ranks.mul_(weights) @ outcomes / 2
+            up_to = weights.cumsum(1)
+            of_ties = (up_to[:, first] - weights[:, first] + up_to[:, last]) / 2
+            ranks = up_to.sub_(weights, alpha=0.5).index_copy_(1, tied, of_ties)
+            return ranks.mul_(weights) @ outcomes
 
         return torch.cat(on_all_cores(sums, self.bootstrap.blocks(len(order))))

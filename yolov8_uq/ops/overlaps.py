@@ -18,8 +18,8 @@ Pairs = Iterator[tuple[Tensor, Tensor, Tensor]]
 """Pieces of (row, row, IoU), in no particular order."""
 Part = Callable[[], Tensor] | None
 
-# A box costs the tree as much as this many pairs cost the sweep: to be stored, and to search.
-_STORE_COST, _SEARCH_COST = 100, 300
+# In pairs that could be tried instead: to sort a box, to store it in the tree, and to search there.
+_SORT_COST, _STORE_COST, _SEARCH_COST = 16, 100, 300
 
 
 def overlaps_within(boxes: Tensor, group: Tensor, threshold: float, part: Part = None) -> Pairs:
@@ -43,23 +43,24 @@ def overlaps_between(
     a: Tensor, b: Tensor, a_group: Tensor, b_group: Tensor, threshold: float
 ) -> Pairs:
     """Each row of `a` and row of `b` that are of one group and have IoU >= `threshold`."""
-    # Groups can be any int64. Their ranks among the fewer of them fit into a key.
-    find, known = torch.searchsorted, min(a_group, b_group, key=len).sort().values
-    a_group, b_group = (
-        find(known, g.contiguous()) + find(known, g + 1) for g in (a_group, b_group)
-    )
-    a_order, a_keys, a_reach = _sweep_order(a, a_group, threshold)
-    b_order, b_keys, b_reach = _sweep_order(b, b_group, threshold)
-    order = torch.cat([a_order, b_order + len(a)])
-    start = torch.cat([find(b_keys, a_keys) + len(a), find(a_keys, b_keys + 1)])
-    stop = torch.cat([find(b_keys, a_reach + 1) + len(a), find(a_keys, b_reach + 1)])
-    counts = (stop - start).clamp_(min=0)
-    if (total := int(counts.sum())) <= _SEARCH_COST * len(a) + _STORE_COST * len(b):
-        for i, j, overlap in _sweep(torch.cat([a, b]), order, start, counts, total, threshold):
-            yield i.minimum(j), i.maximum(j) - len(a), overlap
-        return
-    tree = _Tree(b, b_group)
-    yield from tree.search(a, find(tree.group, a_group), a_group, threshold)
+    find, (groups, b_order) = torch.searchsorted, b_group.sort()
+    first = find(groups, a_group.contiguous())
+    start, counts = first + len(a), find(groups, a_group + 1) - first
+    order = torch.cat([torch.arange(len(a), device=a.device), b_order + len(a)])
+    if (total := int(counts.sum())) > _SORT_COST * (len(a) + len(b)):
+        # Only now is a sweep better than trying all pairs. Its keys need the groups' ranks.
+        a_group, b_group = first.where(counts > 0, -1), find(groups, b_group.contiguous())
+        a_order, a_keys, a_reach = _sweep_order(a, a_group, threshold)
+        b_order, b_keys, b_reach = _sweep_order(b, b_group, threshold)
+        order = torch.cat([a_order, b_order + len(a)])
+        start = torch.cat([find(b_keys, a_keys) + len(a), find(a_keys, b_keys + 1)])
+        stop = torch.cat([find(b_keys, a_reach + 1) + len(a), find(a_keys, b_reach + 1)])
+        counts = (stop - start).clamp_(min=0)
+        if (total := int(counts.sum())) > _SEARCH_COST * len(a) + _STORE_COST * len(b):
+            yield from _Tree(b, b_group).search(a, first, a_group, threshold)
+            return
+    for i, j, overlap in _sweep(torch.cat([a, b]), order, start, counts, total, threshold):
+        yield i.minimum(j), i.maximum(j) - len(a), overlap
 
 
 def join_pairs(pieces: Iterable[tuple[Tensor, ...]], like: Tensor) -> tuple[Tensor, ...]:

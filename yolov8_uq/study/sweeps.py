@@ -3,7 +3,6 @@
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -17,7 +16,7 @@ from yolov8_uq.process import reusing_freed_memory
 from yolov8_uq.structures import Detections, Samples
 from yolov8_uq.study.study import Method
 from yolov8_uq.uncertainty.fusion import average
-from yolov8_uq.uncertainty.measures import MEASURES
+from yolov8_uq.uncertainty.measures import MEASURES, bernoulli_entropy
 from yolov8_uq.uncertainty.rules import RULES, THESIS_FUSION, FusionConfig
 
 THRESHOLDS = {"iou": (0.1, 0.3, 0.5, 0.7), "consensus": (0.0, 0.25, 0.5, 0.75)}
@@ -43,10 +42,15 @@ class Variant:
 @reusing_freed_memory()
 def sweep(method: Method, condition: Condition, variants: Sequence[Variant]) -> pd.DataFrame:
     """The measures, the count, precision and recall of each variant, in one reading."""
+
+    def read(chunk: int) -> Samples:
+        samples = method.store.samples_of(condition, chunk)
+        probs = samples.class_vectors(samples.class_count)
+        return samples.with_fields(class_entropy=bernoulli_entropy(probs))
+
     sums = torch.zeros(len(variants), len(Counts._fields) + len(MEASURES), dtype=torch.float64)
     for chunks in method.store.batches(condition, _BATCH_ROWS):
-        samples = Samples.cat(on_all_cores(partial(method.store.samples_of, condition), chunks))
-        sums += _sums(samples, method, variants)
+        sums += _sums(Samples.cat(on_all_cores(read, chunks)), method, variants)
     detections, judged, correct, _, *totals = sums.T
     counts = Counts(detections, judged, correct, (~method.dataset.truth.crowd).sum())
     scores = counts.rates(len(method.dataset))

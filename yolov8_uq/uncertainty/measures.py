@@ -92,7 +92,10 @@ class Clusters:
             # A miss is certain of one more class, the background.
             total = weight * of_boxes + bernoulli_entropy(weight[:, None])
         else:
-            expected = self.mean(bernoulli_entropy(probs))
+            known = "class_entropy" in self.samples.optional
+            expected = (
+                self.average("class_entropy") if known else self.mean(bernoulli_entropy(probs))
+            )
             of_boxes = bernoulli_entropy(self.class_probs)
             total = bernoulli_entropy(weight[:, None] * self.class_probs)
         if "epistemic_share" in self.samples.optional:
