@@ -110,7 +110,9 @@ def test_a_mistake_gives_one_line_and_writes_nothing(line, message, capsys, tmp_
 def test_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
-    assert "--out" in capsys.readouterr().out
+    text = capsys.readouterr().out
+    assert "--out" in text
+    assert not any(python in text for python in ("Config(", "tuple[", "Literal[", "null"))
 
 
 def test_the_thesis_is_thirty_trainings_and_their_study():

@@ -2,18 +2,20 @@
 
 import json
 import re
+from argparse import Action
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass
 from itertools import takewhile
 from typing import Any, TypeVar, get_args, get_origin
 
-from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
+from jsonargparse import ArgumentError, ArgumentParser, DefaultHelpFormatter, set_parsing_settings
 
 from yolov8_uq.errors import InputError, require
 
 C = TypeVar("C")
 
 _VALUE: dict[Any, str] = {bool: r"(?i)(true|false)$", tuple[float, ...]: r"[\d.]+$|\["}
+_UNSET: tuple[Any, ...] = (None, (), {})
 # Settings that users know from Ultralytics.
 _OUR_NAMES = {
     "model": "weights",
@@ -29,12 +31,35 @@ _OUR_NAMES = {
 }
 
 
+class _Help(DefaultHelpFormatter):
+    """Help without Python's signatures and types."""
+
+    def start_section(self, heading: str | None) -> None:
+        # A dataclass without a docstring has its signature as one.
+        if named := re.match(r"(\w+?)(Config)?\(", heading or ""):
+            heading = re.sub("(?<=[a-z])(?=[A-Z])", " ", named[1]) + " settings"
+        super().start_section(heading)
+
+    def _get_help_string(self, action: Action) -> str:
+        text = re.sub(
+            r"type: %\(type\)s, |, type: %\(type\)s", "", super()._get_help_string(action)
+        )
+        return text.replace(" (default: %(default)s)", "") if action.default in _UNSET else text
+
+
+class _Parser(ArgumentParser):
+    """A class, because an option such as --swag.help makes another parser of the same one."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(formatter_class=_Help, **settings)
+
+
 def parse(config: type[C], command: str, arguments: Sequence[str], bare: str | None = None) -> C:
     """Build `config` from the arguments. Words that follow no option go to the field `bare`."""
     set_parsing_settings(
         docstring_parse_attribute_docstrings=True, allow_abbrev=False, config_include_enabled=True
     )
-    parser = ArgumentParser(
+    parser = _Parser(
         prog=f"yolov8-uq {command}",
         usage="%(prog)s [--config FILE] [--SETTING VALUE ...]"
         + (f" {bare.upper()} ..." if bare else ""),
