@@ -220,20 +220,34 @@ class Dataset:
 
     def labelled_as(self, names: Sequence[str]) -> Tensor:
         """[rows of truth] whether each has one of the classes `names`."""
-        labels = match_names(tuple(map(_plain_name, names)), self.classes)
-        missing = [name for name in names if _plain_name(name) not in labels]
-        require(not missing, f"{self.source}: has no class named {', '.join(map(repr, missing))}")
-        return torch.isin(self.truth.labels, torch.tensor(list(labels.values()), dtype=torch.long))
+        return torch.isin(self.truth.labels, torch.tensor(self._labels(names), dtype=torch.long))
 
     def with_unknown(self, names: Sequence[str]) -> Self:
         """The same data with the objects of the classes `names` moved to `unknown`."""
         if not names:
             return self
         unknown = self.labelled_as(names)
-        known = self._with_rows(
-            (~unknown).nonzero()[:, 0].numpy(), self.truth.image[~unknown], len(self)
+        return replace(
+            self._with_objects(~unknown), unknown=self.truth[unknown & ~self.truth.crowd]
         )
-        return replace(known, unknown=self.truth[unknown & ~self.truth.crowd])
+
+    def with_only(self, names: Sequence[str]) -> Self:
+        """The same data as if only the classes `names` had been labelled. No names mean all."""
+        if not names:
+            return self
+        kept, chosen = self.labelled_as(names), self._labels(names)
+        ids = [id if label in chosen else UNLABELLED for label, id in enumerate(self.category_ids)]
+        dummy = self.dummy and (self.dummy[0], UNLABELLED)
+        return replace(self._with_objects(kept), category_ids=tuple(ids), dummy=dummy)
+
+    def _labels(self, names: Sequence[str]) -> list[int]:
+        labels = match_names(tuple(map(_plain_name, names)), self.classes)
+        missing = [name for name in names if _plain_name(name) not in labels]
+        require(not missing, f"{self.source}: has no class named {', '.join(map(repr, missing))}")
+        return list(labels.values())
+
+    def _with_objects(self, kept: Tensor) -> Self:
+        return self._with_rows(kept.nonzero()[:, 0].numpy(), self.truth.image[kept], len(self))
 
     def _with_rows(self, rows: np.ndarray, image: Tensor, images: int) -> Self:
         return replace(

@@ -31,6 +31,10 @@ class StudyConfig(SourceConfig):
     """The name of the method that weights gives; by default its sampler's, such as ensemble."""
     methods: dict[str, StudyMethod] = field(default_factory=dict)
     """Several methods by name, each with its own weights, sampling, fusion and calibration."""
+    classes: tuple[str, ...] | str = ()
+    """Score only these classes, for every method in out. Stored samples are used again."""
+    images: int | Path | None = None
+    """Score only this many images, chosen at random, or those that this text file lists."""
     corruptions: tuple[str, ...] | str = ()
     """Names of corruptions, or the groups thesis (4), benchmark (15) and all (19)."""
     severities: tuple[int, ...] | int = SEVERITIES
@@ -48,6 +52,7 @@ class StudyConfig(SourceConfig):
         super().__post_init__()
         self.conditions()
         require(self.resamples >= 0, "resamples cannot be negative")
+        require(not isinstance(self.images, int) or self.images > 0, "images must be at least 1")
         require(self.workers is None or self.workers >= 0, "workers cannot be negative")
         require(
             not (self.methods and self.has_own_method),

@@ -7,11 +7,12 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib import metadata
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import torch
 from tqdm import tqdm
 
 from yolov8_uq.data.chunks import Chunks
@@ -36,7 +37,8 @@ from yolov8_uq.study.sampling import choose_store, fill_stores
 from yolov8_uq.study.scoring import SavedScores, score_method
 from yolov8_uq.study.sources import Source
 from yolov8_uq.study.store import SampleStore
-from yolov8_uq.study.study import Method, Study, check_same_data, images_digest
+from yolov8_uq.study.study import Method, Study, check_same_data, choose_images, images_digest
+from yolov8_uq.uncertainty.measures import MEASURES
 from yolov8_uq.uncertainty.samplers import ExternalDetector
 
 log = logging.getLogger(__name__)
@@ -65,22 +67,31 @@ def evaluate(
     is_run = (config.out / "last.pt").exists()
     require(not is_run, f"{config.out}: holds a training run; choose another out")
     with claim(config.out, *_FILES) if world.is_main else nullcontext():
-        check_same_data(config.out, config.data, config.split)
-        dataset = config.dataset()
+        whole = config.dataset()
+        subset = choose_images(whole, config.images)
+        check_same_data(config.out, config.data, config.split, subset)
+        dataset = whole.select(subset) if subset else whole
         log.info("Scoring on %s", dataset.summary())
         digests = dataset.image_digests()
-        unknown, images = several(config.unknown_classes), images_digest(digests)
-        study = Study(config.out, config.data, config.split, dataset, [], images, unknown)
+        choices = several(config.unknown_classes), several(config.classes), subset
+        study = Study(
+            config.out, config.data, config.split, dataset, [], images_digest(digests), *choices
+        )
         methods = {method.name: method for method in study.earlier_methods()}
-        new = _sample(config, _sources(config, dataset, predictors or {}), dataset, digests, world)
+        new = _sample(
+            config, _sources(config, whole, subset, predictors or {}), study, digests, world
+        )
         if kept := [name for name in methods if name not in new]:
             log.info("Keeping the results of %s", ", ".join(kept))
         study = replace(study, methods=list((methods | new).values()))
-        return _score(config, study, set(new), world)
+        return _score(config, study, _masks(config, study, whole), set(new), world)
 
 
 def _sources(
-    config: StudyConfig, dataset: Dataset, predictors: Mapping[str, Predictor]
+    config: StudyConfig,
+    whole: Dataset,
+    subset: tuple[int, ...],
+    predictors: Mapping[str, Predictor],
 ) -> dict[str, tuple[Source, list[Path]]]:
     """Each method that is to be sampled, with its checkpoints."""
     configured = config.methods or config.has_own_method or not predictors
@@ -90,7 +101,12 @@ def _sources(
             not pipeline.detections or config.conditions() == [CLEAN],
             "detections are of the images as they are; to corrupt them, use an ExternalDetector",
         )
-        source = pipeline.source(dataset)
+        source = pipeline.source(whole)
+        if subset and not isinstance(source, Predictor):
+            numbers = torch.full((len(whole),), -1)
+            numbers[list(subset)] = torch.arange(len(subset))
+            samples = source.samples.renumbered(numbers)
+            source.samples = samples[samples.image >= 0]
         kind = type(source.sampler if isinstance(source, Predictor) else source).__name__
         checkpoints = [] if pipeline.detections else pipeline.checkpoints()
         sources[name or _DEFAULT_NAMES.get(kind, kind.lower())] = source, checkpoints
@@ -101,12 +117,12 @@ def _sources(
 def _sample(
     config: StudyConfig,
     sources: dict[str, tuple[Source, list[Path]]],
-    dataset: Dataset,
+    study: Study,
     digests: list[str],
     world: World,
 ) -> dict[str, Method]:
+    dataset, known = study.dataset, study.scored(study.dataset)
     conditions, largest = config.conditions(), int(dataset.sizes.max())
-    known = dataset.with_unknown(several(config.unknown_classes))
     data = {name: known.with_classes(source.classes) for name, (source, _) in sources.items()}
     _check_calibrations({name: source for name, (source, _) in sources.items()}, dataset, digests)
     methods: dict[str, Method] = {}
@@ -173,17 +189,22 @@ def _identity(name: str, source: Source, dataset: Dataset, digests: list[str]) -
     }
 
 
-def _score(config: StudyConfig, study: Study, new: set[str], world: World) -> pd.DataFrame:
+def _masks(config: StudyConfig, study: Study, whole: Dataset) -> list[Any]:
+    """For each object that is scored, the mask that PDQ takes, or None."""
+    masks = read_segmentations(whole) if config.pdq_truth == "masks" else [None] * len(whole.truth)
+    numbered = replace(whole, origins=np.arange(len(masks)))
+    chosen = numbered.select(study.image_subset) if study.image_subset else numbered
+    return [masks[row] for row in study.scored(chosen).origins]
+
+
+def _score(
+    config: StudyConfig, study: Study, masks: list[Any], new: set[str], world: World
+) -> pd.DataFrame:
     dataset = study.dataset
-    masks = (
-        read_segmentations(dataset) if config.pdq_truth == "masks" else [None] * len(dataset.truth)
-    )
-    known = ~dataset.labelled_as(study.unknown_classes)
-    known_masks = list(compress(masks, known.tolist()))
-    regions = true_regions(dataset.with_unknown(study.unknown_classes), known_masks)
+    regions = true_regions(study.scored(dataset), masks)
     bootstrap = Bootstrap(len(dataset), config.resamples)
-    protocol = dataset.fingerprint(), study.unknown_classes, config.resamples, config.pdq_truth
-    saved = SavedScores(config.out, protocol)
+    labels = dataset.fingerprint(), study.unknown_classes, study.class_subset
+    saved = SavedScores(config.out, (*labels, config.resamples, config.pdq_truth, *MEASURES))
     own: AllScores = {}
     mine = study.methods[world.rank :: world.size]
     for method in tqdm(mine, "scoring", unit="method", disable=not world.is_main):
@@ -191,6 +212,9 @@ def _score(config: StudyConfig, study: Study, new: set[str], world: World) -> pd
         own[method.name] = earlier or score_method(method, regions, bootstrap, config.map_backend)
     gathered = {name: scores for of_rank in world.gather(own) for name, scores in of_rank.items()}
     scores = {method.name: gathered[method.name] for method in study.methods}
+    if study.class_subset:  # A calibration expects the misses of all classes together.
+        for estimates in (e for conditions in scores.values() for e in conditions.values()):
+            estimates.pop("expected_recall", None)
 
     results = results_table(scores)
     if world.is_main:

@@ -3,9 +3,12 @@
 import hashlib
 import json
 import logging
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
 
 from yolov8_uq.calibration import Calibration
 from yolov8_uq.data.corruptions import Condition
@@ -22,6 +25,7 @@ from yolov8_uq.study.store import SampleStore
 log = logging.getLogger(__name__)
 
 VERSION = 2
+_CHOICES = ("unknown_classes", "class_subset", "image_subset")
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,13 @@ class Study:
     images: str | None = None
     """From `images_digest`. Version 1 has none."""
     unknown_classes: tuple[str, ...] = ()
+    class_subset: tuple[str, ...] = ()
+    image_subset: tuple[int, ...] = ()
+    """Which of the split's images `dataset` holds. An empty subset means all."""
+
+    def scored(self, dataset: Dataset) -> Dataset:
+        """`dataset` with only the objects that the methods are expected to find."""
+        return dataset.with_unknown(self.unknown_classes).with_only(self.class_subset)
 
     @property
     def conditions(self) -> list[Condition]:
@@ -75,7 +86,7 @@ class Study:
             "split": self.split,
             "fingerprint": self.dataset.fingerprint(),
             "images": self.images,
-            "unknown_classes": self.unknown_classes,
+            **{name: getattr(self, name) for name in _CHOICES},
             "white_level": self.dataset.white_level,
             "methods": [self._describe(number, m) for number, m in enumerate(self.methods)],
         }
@@ -105,14 +116,17 @@ class Study:
         require(index, f"{folder}: holds no finished evaluation; give evaluate's out folder")
         data = data or Path(index["data"])
         dataset = load_dataset(data, index["split"], index["white_level"])
+        if (subset := index["image_subset"]) and subset[-1] < len(dataset):
+            dataset = dataset.select(subset)
         require(
             dataset.fingerprint() == index["fingerprint"]
             and index["images"] in (None, images_digest(dataset.image_digests())),
             f"{data}: has changed since {folder} was scored; run evaluate again",
         )
-        unknown = tuple(index["unknown_classes"])
-        methods = [_method(m, folder, dataset.with_unknown(unknown)) for m in index["methods"]]
-        return cls(folder, data, index["split"], dataset, methods, index["images"], unknown)
+        choices = (tuple(index[name]) for name in _CHOICES)
+        study = cls(folder, data, index["split"], dataset, [], index["images"], *choices)
+        scored = study.scored(dataset)
+        return replace(study, methods=[_method(m, folder, scored) for m in index["methods"]])
 
     def earlier_methods(self) -> list[Method]:
         """The methods that the folder already holds, if their samples are of these images."""
@@ -128,20 +142,46 @@ class Study:
         if not same:
             names = ", ".join(entry["name"] for entry in index["methods"])
             log.warning("The images have changed, so the earlier results no longer hold: %s", names)
-        known = self.dataset.with_unknown(self.unknown_classes)
+        known = self.scored(self.dataset)
         return [_method(entry, self.folder, known) for entry in index["methods"] if same]
 
 
-def check_same_data(folder: Path, data: Path, split: str) -> None:
+def check_same_data(folder: Path, data: Path, split: str, image_subset: tuple[int, ...]) -> None:
     """A study may gain methods and conditions, but scores on other images belong elsewhere."""
     if index := _read_index(folder):
         scored = Path(index["data"])
         same_data = not scored.exists() or scored.resolve() == data.resolve()  # It may move.
+        some = f"{len(index['image_subset'])} images of " if index["image_subset"] else ""
         require(
-            same_data and index["split"] == split,
-            f"{folder}: holds the scores on split {index['split']!r} of {scored}; "
+            same_data and (index["split"], tuple(index["image_subset"])) == (split, image_subset),
+            f"{folder}: holds the scores on {some}split {index['split']!r} of {scored}; "
             "choose another out",
         )
+
+
+def choose_images(dataset: Dataset, images: int | Path | None) -> tuple[int, ...]:
+    """A fixed random choice of so many, or those that a file names, one on each line."""
+    if images is None:
+        return ()
+    if isinstance(images, int):
+        chosen = set(np.random.default_rng(0).permutation(len(dataset))[:images].tolist())
+    else:
+        require(images.is_file(), f"{images}: no such file; images takes a number or a text file")
+        named = defaultdict(list)
+        for index, path in enumerate(dataset.paths.tolist()):
+            parts = Path(path).absolute().as_posix().split("/")
+            for name in {dataset.name(index), *("/".join(parts[n:]) for n in range(len(parts)))}:
+                named[name].append(index)
+        chosen = set()
+        text = images.read_text("utf-8-sig", errors="surrogateescape")
+        for line in filter(None, map(str.strip, text.splitlines())):
+            found = named[line.replace("\\", "/").removeprefix("./")]
+            require(
+                len(found) == 1, f"{images}: {len(found)} images of the split match {line!r:.80}"
+            )
+            chosen.update(found)
+        require(chosen, f"{images}: lists no image")
+    return tuple(sorted(chosen)) if len(chosen) < len(dataset) else ()
 
 
 def images_digest(file_digests: list[str]) -> str:
@@ -159,8 +199,8 @@ def _read_index(folder: Path) -> dict[str, Any]:
     require(version <= VERSION, f"{file}: this format needs a newer yolov8_uq")
     if version == 1:  # All methods had the same conditions.
         methods = [method | {"conditions": index["conditions"]} for method in methods]
-        index |= {"methods": methods, "images": None, "white_level": None, "unknown_classes": []}
-    return index
+        index |= {"methods": methods, "images": None, "white_level": None}
+    return dict.fromkeys(_CHOICES, ()) | index
 
 
 def _method(entry: dict[str, Any], folder: Path, dataset: Dataset) -> Method:
