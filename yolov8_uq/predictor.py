@@ -256,10 +256,10 @@ class Predictor:
         sampled = self.sample(images, context=needs_context(self.calibration))
         raw = self.config.fuse(sampled.samples, self.calibration).to("cpu")
         if self.calibration is None:
-            return _split(raw, first, len(images))
+            return _split(replace(raw, classes=self.classes), first, len(images))
         result = self.config.calibrate(raw, self.calibration, _sizes(images), sampled.context)
         found = result.found[sort_within(result.found.image, result.found.scores)]
-        each = _split(found, first, len(images))
+        each = _split(replace(found, classes=self.classes), first, len(images))
         if result.images is None or result.possibly_missed is None:
             return each
         columns = {n: v.tolist() for n, v in result.images.tensors().items() if n != "image"}

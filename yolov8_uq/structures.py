@@ -12,15 +12,23 @@ anchor's stride) where both units are near.
 
 import math
 from collections.abc import Sequence
-from dataclasses import MISSING, dataclass, replace
+from dataclasses import MISSING, dataclass, field, replace
 from itertools import accumulate, pairwise
-from typing import Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from yolov8_uq.ops.rows import Rows
 from yolov8_uq.tuning import upload
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from PIL.Image import Image
+
+    from yolov8_uq.data.images import ImageSource
+
+_PRINTED_ROWS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,9 +152,9 @@ class OpenBoxes(Boxes):
     optional: dict[str, Tensor]
 
     def __init__(self, optional: dict[str, Tensor] | None = None, **values: Any) -> None:
-        for name, field in self.__dataclass_fields__.items():
+        for name, declared in self.__dataclass_fields__.items():
             if name != "optional":
-                vars(self)[name] = values.pop(name, field.default)
+                vars(self)[name] = values.pop(name, declared.default)
                 if vars(self)[name] is MISSING:
                     raise TypeError(f"{type(self).__name__} needs {name}")
         given = (optional or {}) | values
@@ -235,7 +243,7 @@ class Samples(OpenBoxes):
         return replace(moved, boxes=Field(edge_axes=1).swapped(moved.boxes), optional=optional)
 
 
-@dataclass(frozen=True, eq=False, init=False)
+@dataclass(frozen=True, eq=False, init=False, repr=False)
 class Detections(OpenBoxes):
     """Fused boxes, by image and then by falling score.
 
@@ -244,14 +252,61 @@ class Detections(OpenBoxes):
     """
 
     support: Tensor  # [N] the fraction of samples that saw the object
+    classes: Sequence[str] = field(default=(), kw_only=True)  # the name of each label, if known
 
     @property
     def total_cov(self) -> Tensor:
         """The covariance of the edges, by the law of total variance."""
         return self.epistemic_cov + self.optional.get("aleatoric_cov", 0)
 
+    @property
+    def names(self) -> list[str]:
+        """The name of each box's class, or its number if the names are not known."""
+        return [self.classes[i] if self.classes else str(i) for i in self.labels.tolist()]
 
-@dataclass(frozen=True, eq=False, init=False)
+    def __repr__(self) -> str:
+        lines = [f"{type(self).__name__}: {len(self)} box{'es' * (len(self) != 1)}"]
+        if len(self):
+            table = self[:_PRINTED_ROWS].to_dataframe().dropna(axis=1, how="all")
+            boxes = table[["class", "x1", "y1", "x2", "y2"]].round().convert_dtypes()
+            table = boxes.join(table.loc[:, "score":"x1"].drop(columns=["support", "x1"]))
+            lines.append(table.to_string(float_format="%.3f"))
+        return "\n".join(lines + ["..."] * (len(self) > _PRINTED_ROWS))
+
+    def to_dataframe(self) -> "pd.DataFrame":
+        """One row for each box, with the columns of `detections.csv`."""
+        import pandas as pd
+
+        from yolov8_uq.outputs.writers import box_columns
+
+        columns = {name: v.numpy() for name, v in box_columns(self.to("cpu")).items()}
+        return pd.DataFrame({"class": pd.Series(self.names, dtype=str), **columns})
+
+    def to_supervision(self) -> Any:
+        """A `supervision.Detections`, with the uncertainty in its `data`."""
+        import supervision
+
+        table = self.to_dataframe().drop(columns=["x1", "y1", "x2", "y2", "score"])
+        table = table.rename(columns={"class": "class_name", "confidence": "raw_score"})
+        return supervision.Detections(
+            xyxy=self.boxes.numpy(force=True).copy(),
+            confidence=self.scores.numpy(force=True).copy(),
+            class_id=self.labels.numpy(force=True).copy(),
+            data={name: column.to_numpy(copy=True) for name, column in table.items()},
+        )
+
+    def draw(self, image: "ImageSource") -> "Image":
+        """The picture that `predict` makes of these boxes on `image`."""
+        from yolov8_uq.data.images import read_image
+        from yolov8_uq.outputs.images import footer
+        from yolov8_uq.outputs.pictures import draw
+
+        found, sampled = self.to("cpu"), bool(self.epistemic_cov.any())
+        classes = self.classes or [""] * self.class_count
+        return draw(read_image(image), found, classes, epistemic=sampled, footer=footer(found))
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
 class CalibratedDetections(Detections):
     """Detections whose `scores` are probabilities of being correct, and whose spread is fitted."""
 

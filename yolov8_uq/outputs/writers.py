@@ -118,15 +118,7 @@ class CsvWriter(TableWriter):
     file_name = "detections.csv"
 
     def add(self, result: Result) -> None:
-        found, by_edge = result.found, {"": result.found.boxes}
-        for kind in ("aleatoric", "epistemic"):
-            covariance = found.optional.get(f"{kind}_cov", torch.full((len(found), 4, 4), math.nan))
-            by_edge[f"{kind}_sigma_"] = variances(covariance).sqrt()
-        if isinstance(found, CalibratedDetections):
-            by_edge["margin_"] = found.margin
-        columns = _summary(found)
-        for prefix, values in by_edge.items():
-            columns |= {prefix + edge: values[:, index] for index, edge in enumerate(_EDGES)}
+        found, columns = result.found, box_columns(result.found)
         numbers = _plain(torch.stack(list(columns.values())))
         names = [self.job.classes[label] for label in found.labels.tolist()]
         table = {"class": names} | dict(zip(columns, numbers, strict=True))
@@ -288,6 +280,20 @@ WRITERS: dict[str, type[Writer]] = {
 def _one_box_each(found: Detections) -> Detections:
     """A detector may report one object as a car and as a truck; the stronger box stays."""
     return found[nms(found.boxes, torch.zeros_like(found.labels), _SAME_OBJECT_IOU).keep]
+
+
+def box_columns(found: Detections) -> dict[str, Tensor]:
+    """The numbers in a table of detections."""
+    by_edge = {"": found.boxes}
+    for kind in ("aleatoric", "epistemic"):
+        covariance = found.optional.get(f"{kind}_cov", torch.full((len(found), 4, 4), math.nan))
+        by_edge[f"{kind}_sigma_"] = variances(covariance).sqrt()
+    if isinstance(found, CalibratedDetections):
+        by_edge["margin_"] = found.margin
+    columns = _summary(found)
+    for prefix, values in by_edge.items():
+        columns |= {prefix + edge: values[:, index] for index, edge in enumerate(_EDGES)}
+    return columns
 
 
 def _summary(found: Detections) -> dict[str, Tensor]:
