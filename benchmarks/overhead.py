@@ -25,6 +25,7 @@ from yolov8_uq.data.corruptions import CLEAN
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.data.loader import default_workers
 from yolov8_uq.hardware import World
+from yolov8_uq.process import reusing_freed_memory
 from yolov8_uq.structures import Samples
 from yolov8_uq.study.sampling import fill_stores
 from yolov8_uq.study.store import SampleStore
@@ -84,6 +85,7 @@ def main() -> None:
             table.add(title, *_sample(predictor, chunks, root / f"store-{confidence}"))
 
 
+@reusing_freed_memory()  # as in `evaluate`
 def _sample(predictor: Predictor, chunks: Chunks, folder: Path) -> list[float]:
     store, world = SampleStore(folder, len(chunks)), World(predictor.device)
     start = time.thread_time(), time.process_time()

@@ -234,8 +234,8 @@ class Predictor:
                 kept = suppress(replace(found, optional={}), WEAK_SCORE, config.nms_iou, None, True)
                 weak.append(config.fuse_weak(_clipped(kept, sizes)))
         return Sampled(
-            Samples.merge(samples),
-            Boxes.merge(ranked or [samples[0][:0].bare()]),
+            Samples.merge(samples) if len(samples) > 1 else samples[0],  # NMS sorts each part.
+            Boxes.merge(ranked) if ranked else samples[0].bare()[:0],
             Context(Appearance.merge(looks), Boxes.merge(weak).to("cpu")) if context else None,
         )
 
