@@ -43,21 +43,26 @@ def matching(samples: Samples, group: Tensor, iou_threshold: float) -> Tensor:
     leader, spare = row.clone(), row[-1]  # Masked links point to the spare row.
     free = row < spare
     while len(links.strong):
-        strong, weak, affinity = links.strong, links.weak, links.affinity.view(torch.int32).long()
-        merits = (affinity << 32) - links.place.take(strong), (affinity << 32) - weak
-        sample, live = samples.sample.take(weak), torch.ones_like(weak, dtype=torch.bool)
-        for _ in range(tuning(group.device).rounds if links.all else 1):
-            leads = free.index_fill(0, weak.where(live, spare), False)
-            offered, slot = live & leads.take(strong), leads.cumsum(0).take(strong) * count + sample
-            slots = (len(row) if links.all else int(leads.sum()) + 1) * count
-            for key, keys, merit in zip((weak, slot), (len(row), slots), merits, strict=True):
-                best = row.new_zeros(keys).scatter_reduce_(0, key, merit * offered, "amax")
-                offered &= merit == best.take(key)
+        strong, weak, sample = links.strong, links.weak, samples.sample.take(links.weak)
+        affinity, owner, owners = links.affinity.view(torch.int32).long() << 32, strong, len(row)
+        leads = free.index_fill(0, weak, False)
+        offered = leads.take(strong)
+        if not links.all:  # A slot for each sample of every box, leader or not, would be quadratic.
+            owner, owners = (leads.cumsum(0) * leads).take(strong), int(leads.sum()) + 1
+        contests = (
+            (weak, row.new_zeros(len(row)), affinity - links.place.take(strong)),
+            (owner * count + sample, row.new_zeros(owners * count), affinity - weak),
+        )
+        for number in range(tuning(group.device).rounds if links.all else 1):
+            if number:
+                leads = free.index_fill(0, weak.where(free.take(strong), spare), False)
+                offered = leads.take(strong) & free.take(weak)
+            for key, zeros, merit in contests:
+                offered = merit == zeros.scatter_reduce(0, key, merit * offered, "amax").take(key)
             taken = weak.where(offered, spare)
             leader.scatter_(0, taken, strong)
             free = (free ^ leads).index_fill_(0, taken, False)
-            live = free.take(strong) & free.take(weak)
-        links.restrict(free[:-1], live)
+        links.restrict(free[:-1])
     return (leader == row).cumsum(0)[leader[:-1]] - 1
 
 
@@ -84,9 +89,10 @@ class Links:
             self._rank = group.unique(return_inverse=True)[1]
             self._search(~self._complete)
 
-    def restrict(self, free: Tensor, live: Tensor) -> None:
-        """Keep the `live` links, which are those between `free` boxes."""
-        rest, columns = live.nonzero()[:, 0], (self.strong, self.weak, self.affinity)
+    def restrict(self, free: Tensor) -> None:
+        """Keep to the links between `free` boxes."""
+        rest = (free.take(self.strong) & free.take(self.weak)).nonzero()[:, 0]
+        columns = self.strong, self.weak, self.affinity
         self.strong, self.weak, self.affinity = (c.index_select(0, rest) for c in columns)
         if not self.all:
             self._search(free)
