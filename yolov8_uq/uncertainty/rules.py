@@ -70,7 +70,7 @@ class Links:
     """Pairs that could be one object: the `strong` box, the `weak`, and their `affinity`.
 
     All pairs would be quadratic in the samples, and one link is enough to show that a box does not
-    lead. So a large input is linked within bands of 4 samples, the winners within bands of 16,
+    lead. So a large input is linked within bands of two samples, the winners within bands of four,
     and so on. Only the last winners are linked with all boxes.
     """
 
@@ -102,7 +102,7 @@ class Links:
         boxes, group, sample, band = self.samples.boxes, self.group, self.samples.sample, 1
         rows, rest, count = self._winners(free), free.nonzero()[:, 0], self.samples.count
         while band < count and len(rows) * count > max(2 * len(rest), _FEW_LINKS):
-            band *= 4
+            band *= 2
             bands = self._rank[rows] * count + sample[rows] // band
             self._add(overlaps_within(boxes[rows], bands, self.threshold), rows, rows)
             rows = self._winners(free)
