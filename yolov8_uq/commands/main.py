@@ -15,6 +15,7 @@ COMMANDS = {
     "evaluate": "Score methods on clean and corrupted images.",
     "predict": "Draw and list the detections in images, with their uncertainty.",
     "calibrate": "Fit probabilities and box spreads on labelled images.",
+    "audit": "Find the labels of a data set that are probably wrong or missing.",
     "report": "Turn an evaluation into one HTML page, with figures and tables for a paper.",
     "demo": "Run everything on generated scenes, in a few minutes and with no download.",
 }
