@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from yolov8_uq.data.corruptions import CLEAN, Condition
+from yolov8_uq.data.corruptions import Condition
 from yolov8_uq.files import write_text
 from yolov8_uq.metrics.bootstrap import Estimate, summarise
 from yolov8_uq.metrics.scores import Scores
@@ -17,15 +17,12 @@ from yolov8_uq.uncertainty.measures import MEASURES
 
 AllScores = dict[str, dict[Condition, Scores]]
 
-HEADLINE = {
-    "map": "higher",
-    "pdq": "higher",
-    "box_nll": "lower",
-    "energy_score": "lower",
-    "dece": "lower",
-    "auroc_score": "higher",
-}
-"""The scores on which methods are compared in pairs, and which direction is better."""
+HIGH, LOW = 1e6, -1e6
+HEADLINE = dict(map=HIGH, pdq=HIGH, box_nll=LOW, energy_score=LOW, dece=LOW, auroc_score=HIGH)
+BOX_SCORES = {f"box_nll{part}": LOW for part in ("", "_aleatoric", "_dfl", "_size")}
+BOX_SCORES |= {f"coverage_{percent}": percent / 100 for percent in (50, 90, 95)}
+GOALS = HEADLINE | BOX_SCORES | dict(mpc=HIGH, rpc=HIGH)
+"""The scores on which methods are compared in pairs. The closer to its goal, the better."""
 
 CORRUPTED_MEAN = Condition("corrupted", 0)
 """Where `comparisons.csv` lists the mean difference over all corrupted conditions."""
@@ -61,7 +58,7 @@ def comparisons_table(scores: AllScores) -> pd.DataFrame:
 
 
 def _differences(scores: AllScores) -> Iterator[tuple[tuple[object, ...], Estimate]]:
-    pairs = [(a, b, metric, metric) for a, b in combinations(scores, 2) for metric in HEADLINE]
+    pairs = [(a, b, metric, metric) for a, b in combinations(scores, 2) for metric in GOALS]
     rankings = [(f"auroc_{measure}", "auroc_confidence") for measure in ("score", *MEASURES)]
     pairs += [(name, name, *pair) for name in scores for pair in (*_AGAINST_BASELINES, *rankings)]
     for a, b, metric, other in pairs:
@@ -70,7 +67,7 @@ def _differences(scores: AllScores) -> Iterator[tuple[tuple[object, ...], Estima
             for condition, estimates in scores[a].items()
             if metric in estimates and other in scores[b].get(condition, ())
         }
-        if corrupted := [d for condition, d in differences.items() if condition != CLEAN]:
+        if corrupted := [d for condition, d in differences.items() if condition.severity]:
             differences[CORRUPTED_MEAN] = torch.stack(corrupted).nanmean(0)
         for condition, difference in differences.items():
             yield (a, b, *condition, metric, other), difference
@@ -89,28 +86,18 @@ def read_table(file: Path) -> pd.DataFrame:
 
 def overview(results: pd.DataFrame) -> str:
     """The thesis's columns and the main scores, for a terminal."""
-    metrics = [
-        "map",
-        "detections_per_image",
-        "mean_diameter",
-        *MEASURES,
-        "box_nll",
-        "auroc_score",
-        "pdq",
-    ]
-    keys = ["method", "corruption", "severity"]
-    rows = results[results.metric.isin(metrics)]
-    table = rows.pivot(index=keys, columns="metric", values="value")
-    table = table.reindex(
-        index=pd.MultiIndex.from_frame(rows[keys].drop_duplicates()), columns=metrics
-    )
+    metrics = ["map", "detections_per_image", "mean_diameter", *MEASURES]
+    metrics += ["box_nll", "auroc_score", "pdq"]
+    rows, keys = results[results.metric.isin(metrics)], ["method", "corruption", "severity"]
+    order = pd.MultiIndex.from_frame(rows[keys].drop_duplicates())
+    table = rows.pivot(index=keys, columns="metric", values="value").reindex(order, columns=metrics)
     short = {"detections_per_image": "boxes", "mean_diameter": "diameter", "auroc_score": "auroc"}
     short |= {m: m.replace("aleatoric", "alea").replace("epistemic", "epi") for m in MEASURES}
     table = table.rename(columns=short).reset_index().rename_axis(columns=None)
     return table.to_string(index=False, na_rep="-", float_format=number)
 
 
-def number(value: float) -> str:
-    """About three significant digits, without an exponent."""
-    decimals = sum(abs(value) < limit for limit in (1, 10, 100))
-    return f"{value:.{decimals}f}"
+def number(value: float, like: float | None = None) -> str:
+    """About three significant digits, or as many decimals as `like` has, without an exponent."""
+    decimals = sum(abs(value if like is None else like) < limit for limit in (1, 10, 100))
+    return f"{value:z.{decimals}f}"

@@ -1,5 +1,7 @@
 """What a report is drawn from, and what it is made of."""
 
+import logging
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -9,10 +11,17 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from yolov8_uq.data.corruptions import CLEAN
+from yolov8_uq.metrics.bootstrap import Bootstrap
 from yolov8_uq.metrics.judgement import Judgement
-from yolov8_uq.study.results import read_table
+from yolov8_uq.metrics.regions import true_regions
+from yolov8_uq.outputs.report.style import Styles, distinct_styles
+from yolov8_uq.study.results import comparisons_table, read_table, results_table
+from yolov8_uq.study.scoring import score_method
 from yolov8_uq.study.study import Method, Study
 from yolov8_uq.study.sweeps import fusion_variants, sweep, threshold_variants
+from yolov8_uq.uncertainty.measures import MEASURES
+
+log = logging.getLogger(__name__)
 
 _SWEPT_CORRUPTIONS = 2
 
@@ -24,6 +33,12 @@ class ReportItem(NamedTuple):
     caption: str
     content: Figure | pd.DataFrame
 
+    @property
+    def files(self) -> list[str]:
+        if isinstance(self.content, Figure):
+            return [f"figures/{self.name}.pdf", f"figures/{self.name}.png"]
+        return [f"tables/{self.name}.csv", f"tables/{self.name}.tex"]
+
 
 @dataclass
 class ReportData:
@@ -31,27 +46,46 @@ class ReportData:
     swept_names: tuple[str, ...] = ()
 
     @cached_property
-    def results(self) -> pd.DataFrame:
-        return read_table(self.study.folder / "results.csv")
+    def tables(self) -> list[pd.DataFrame]:
+        """`results.csv` and `comparisons.csv`, with any measure that was registered since."""
+        stored = [read_table(self.study.folder / f"{n}.csv") for n in ("results", "comparisons")]
+        if not (new := MEASURES.keys() - set(stored[0].metric)):
+            return stored
+        log.info("Scoring %s for this report; run evaluate again to keep it", ", ".join(new))
+        methods = self.study.methods
+        regions = true_regions(methods[0].dataset, [None] * len(methods[0].dataset.truth))
+        bootstrap = Bootstrap(len(self.study.dataset))
+        scores = {m.name: score_method(m, regions, bootstrap, "hotcoco") for m in methods}
+        fresh = results_table(scores), comparisons_table(scores)
+        theirs = (t[t.metric.str.contains("|".join(map(re.escape, new)))] for t in fresh)
+        pairs = zip(stored, theirs, strict=True)
+        return [pd.concat([old, now[~now.metric.isin(old.metric)]]) for old, now in pairs]
 
     @cached_property
-    def comparisons(self) -> pd.DataFrame:
-        return read_table(self.study.folder / "comparisons.csv")
+    def scores(self) -> pd.DataFrame:
+        """A row for each method and condition, and three columns for each score."""
+        table = self.tables[0].pivot(index=["method", "corruption", "severity"], columns="metric")
+        table.columns = [f"{name} {part}".removesuffix(" value") for part, name in table.columns]
+        return table.reindex(list(self.styles), level="method").copy().reset_index()
 
     @cached_property
     def clean(self) -> pd.DataFrame:
-        """The value, low and high on clean images, by (method, metric)."""
-        rows = self.results[self.results.corruption == CLEAN.corruption]
-        return rows.set_index(["method", "metric"])
+        return self.scores[self.scores.corruption == CLEAN.corruption].set_index("method")
+
+    def rankers(self, prefix: str) -> list[str]:
+        """The measures that have a score of this kind, without the free baselines."""
+        extras = (n for n in ("feature_distance", "novelty") if prefix + n in self.scores)
+        return ["score", *MEASURES, *extras]
 
     @cached_property
     def judgements(self) -> dict[str, Judgement]:
         """Each method's detections on clean images."""
         return {method.name: method.judge(CLEAN) for method in self.study.methods}
 
-    @property
-    def names(self) -> list[str]:
-        return [method.name for method in self.study.methods]
+    @cached_property
+    def styles(self) -> Styles:
+        """Each method's colour and marker, the same in every figure."""
+        return distinct_styles([method.name for method in self.study.methods])
 
     @property
     def corruptions(self) -> list[str]:

@@ -1,105 +1,174 @@
-"""The report's tables, and their forms as text."""
+"""Which method is best at what: the opening answer, the tables, and their forms as text."""
 
-from collections.abc import Iterator, Sequence
+import math
+import textwrap
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
-from yolov8_uq.outputs.report.sources import ReportData, ReportItem, along_severity
-from yolov8_uq.outputs.report.style import label
-from yolov8_uq.study.results import HEADLINE, number
-from yolov8_uq.study.scoring import BENCHMARK_MEAN
+from yolov8_uq.outputs.report.sources import ReportData, ReportItem
+from yolov8_uq.outputs.report.style import label, with_interval
+from yolov8_uq.study.results import BOX_SCORES, GOALS, HEADLINE, HIGH, LOW, number
 from yolov8_uq.text import latex_text
 
-_BASELINES = {
-    "box_nll": "NLL",
-    "box_nll_aleatoric": "NLL, aleatoric only",
-    "box_nll_dfl": "NLL, DFL",
-    "box_nll_size": "NLL, size",
-    "coverage_50": "Coverage 50%",
-    "coverage_90": "Coverage 90%",
-    "coverage_95": "Coverage 95%",
-}
+_ARROWS = {HIGH: " ↑", LOW: " ↓"}
+_MARKS = "Bold is best, * differs significantly from the best, and ± is half the 95% interval."
 
 
-def headline(report: ReportData) -> Iterator[ReportItem]:
-    table = _with_intervals(report.clean, report.names, {name: label(name) for name in HEADLINE})
-    caption = (
-        "Higher is better for mAP, PDQ and AUROC; lower for the others. In brackets, 95% intervals."
+@dataclass(frozen=True)
+class Cell:
+    value: Any
+    low: float = math.nan
+    high: float = math.nan
+    best: bool = False
+    significant: bool = False
+
+    @property
+    def text(self) -> str:
+        value = self.value
+        return "-" if pd.isna(value) else number(value) if isinstance(value, float) else str(value)
+
+    @property
+    def spread(self) -> str:
+        return "" if pd.isna(self.low) else f"±{number((self.high - self.low) / 2, self.value)}"
+
+
+def findings(report: ReportData) -> list[tuple[str, ...]]:
+    """For each main score, which method is best on clean and on corrupted images."""
+    return [(label(m), *(_best(report, m, c) for c in ("clean", "corrupted"))) for m in HEADLINE]
+
+
+def conclusions(report: ReportData) -> Iterator[str]:
+    """Which measure wins, and who beats what a plain detector gives for free."""
+    for task, prefix in (("errors", "auroc_"), ("corrupted images", "shift_auroc_")):
+        metrics = [prefix + name for name in report.rankers(prefix)]
+        if len(means := _means(report, metrics, corrupted=task != "errors")):
+            metric, method = means.idxmax()
+            winner = f"{method} with “{label(metric.removeprefix(prefix), unit=False)}”"
+            yield f"Best at detecting {task}: {winner} (AUROC {number(means.max())})."
+    rows = report.tables[1].query("corruption == 'clean' and method == other_method")
+    winners = ", ".join(
+        f"{row.method} with “{label(row.metric.removeprefix('auroc_'), False)}” ({row.value:+.3f})"
+        for row in rows.query("other_metric == 'auroc_confidence' and low > 0").itertuples()
     )
+    yield f"Significantly better than the raw score at detecting errors: {winners or 'no measure'}."
+    nll = rows[rows.metric == "box_nll"]
+    beat = (nll.high < 0).groupby(nll.method, sort=False).all()
+    winners = ", ".join(beat.index[beat]) or "no method"
+    yield f"Significantly better in box NLL than both DFL variance and box size: {winners}."
+
+
+def _best(report: ReportData, metric: str, corruption: str) -> str:
+    means = _means(report, [metric], corruption != "clean").droplevel(0)
+    if means.empty:
+        return "-"
+    best, *rivals = (means - GOALS[metric]).abs().sort_values(kind="stable").index
+    text, worse = f"{best} ({number(means[best])})", _differ(report, best, metric, corruption)
+    if tied := [name for name in rivals if name not in worse]:
+        return f"{text}; not significantly better than {', '.join(tied)}"
+    return f"{text}; significantly better than all others" if rivals else text
+
+
+def _means(report: ReportData, metrics: list[str], corrupted: bool) -> pd.Series:
+    """By metric and method, over the conditions in which all that have the score have it."""
+    rows = report.scores[(report.scores.severity > 0) == corrupted]
+    rows = rows.set_index(["corruption", "severity", "method"]).reindex(columns=metrics)
+    return rows.unstack("method").dropna(axis=1, how="all").dropna().mean().dropna()
+
+
+def _differ(report: ReportData, method: str, metric: str, corruption: str) -> set[str]:
+    """The methods whose score differs significantly from that of `method`."""
+    rows = report.tables[1].query("metric == @metric and corruption == @corruption")
+    pairs = rows.query("low > 0 or high < 0")[["method", "other_method"]].to_numpy().tolist()
+    return {name for pair in pairs if method in pair for name in pair} - {method}
+
+
+def scores(report: ReportData) -> Iterator[ReportItem]:
+    table, caption = _ranked(report, HEADLINE), f"AUROC is that of the score. {_MARKS}"
     yield ReportItem("clean_scores", "Scores on clean images", caption, table)
-    caption = (
-        "NLL in nats per edge on correct detections, beside the free baselines of the same boxes."
-    )
-    table = _with_intervals(report.clean, report.names, _BASELINES)
-    yield ReportItem("box_scores", "Box spread on clean images", caption, table)
-    rows = report.results[report.results.corruption == BENCHMARK_MEAN.corruption]
-    if len(rows):
-        table = _with_intervals(
-            rows.set_index(["method", "metric"]), report.names, {"mpc": "mPC", "rpc": "rPC"}
-        )
-        yield ReportItem(
-            "robustness",
-            "Robustness",
-            "Over the 15 benchmark corruptions at five severities.",
-            table,
-        )
+    caption = f"""The negative log-likelihood of the true edges of correct boxes, in nats per edge,
+        and the fraction inside the 50, 90 and 95% intervals, which should match. {_MARKS}"""
+    same = report.clean["box_nll"].equals(report.clean["box_nll_aleatoric"])
+    table = _ranked(report, (m for m in BOX_SCORES if not (same and m == "box_nll_aleatoric")))
+    yield ReportItem("box_scores", "Box uncertainty on clean images", caption, table)
+    if "mpc" in report.scores:
+        table = _ranked(report, ("mpc", "rpc"), "benchmark")
+        caption = f"The mean mAP over the benchmark, and its fraction of the clean mAP. {_MARKS}"
+        yield ReportItem("robustness", "Robustness", caption, table)
 
 
-def counts_and_diameters(report: ReportData) -> Iterator[ReportItem]:
-    rows = []
-    for method in report.names:
-        for corruption in report.corruptions:
-            own = along_severity(report.results[report.results.method == method], corruption)
-            wide = own.pivot(index="severity", columns="metric", values="value")
-            row = {"method": method, "corruption": corruption}
-            for severity, scores in wide.iterrows():
-                row |= {
-                    f"Boxes {severity}": scores.detections_per_image,
-                    f"Diam. {severity}": scores.mean_diameter,
-                }
-            rows.append(row)
-    if rows:
-        caption = "Boxes per image and their mean diagonal in px, by severity (thesis Table 5.1)."
-        yield ReportItem("counts_table", "Detections and their size", caption, pd.DataFrame(rows))
+def differences(report: ReportData) -> Iterator[ReportItem]:
+    first = report.study.methods[0].name
+    rows = report.tables[1].query("method == @first and other_method != @first and severity == 0")
+    table: dict[tuple[str, str], dict[str, Any]] = {}
+    for row in rows[rows.metric.isin(HEADLINE)].dropna(subset="value").itertuples():
+        names = {"method": row.other_method, "images": row.corruption}
+        cell = Cell(-row.value, -row.high, -row.low, significant=row.low > 0 or row.high < 0)
+        table.setdefault((row.other_method, row.corruption), names)[_heading(row.metric)] = cell
+    if table:
+        caption = f"""Each method's score minus that of {first}, on clean images and on average over
+            the corrupted ones. * marks a significant difference, and ± is half the 95% interval."""
+        yield ReportItem("differences", "Paired differences", caption, pd.DataFrame(table.values()))
 
 
-def as_text(table: pd.DataFrame) -> list[list[str]]:
+def unknown_objects(report: ReportData) -> Iterator[ReportItem]:
+    if "unknown_mistaken" in report.scores:
+        names = {f"unknown_auroc_{n}": label(n, False) for n in report.rankers("unknown_auroc_")}
+        names = {"unknown_mistaken": "Fraction with a box"} | names
+        table = report.clean[list(names)].rename(columns=names).reset_index()
+        caption = """The fraction of unknown objects that get a box, and the AUROC with which each
+            measure tells those boxes from correct ones. 0.5 is chance."""
+        yield ReportItem("unknown", "Unknown objects", caption, table)
+
+
+def _ranked(report: ReportData, metrics: Iterable[str], corruption: str = "clean") -> pd.DataFrame:
+    rows = report.scores[report.scores.corruption == corruption].set_index("method")
+    table = {"method": list(rows.index)}
+    for metric in (metric for metric in metrics if metric in rows and rows[metric].notna().any()):
+        distance = (rows[metric] - GOALS[metric]).abs()
+        best = distance.index[(distance == distance.min()) & (len(rows) > 1)]
+        worse = _differ(report, distance.idxmin(), metric, corruption) - set(best)
+        table[_heading(metric)] = [
+            Cell(value, low, high, best=method in best, significant=method in worse)
+            for method, value, low, high in rows[with_interval(metric)].itertuples()
+        ]
+    return pd.DataFrame(table)
+
+
+def _heading(metric: str) -> str:
+    return label(metric) + _ARROWS.get(GOALS[metric], "")
+
+
+def as_numbers(table: pd.DataFrame) -> pd.DataFrame:
+    """For CSV: an interval becomes two further columns."""
+    rows: list[dict[str, Any]] = [{} for _ in range(len(table))]
+    for row, cells in zip(rows, as_cells(table)[1:], strict=True):
+        for name, cell in zip(table.columns.str.rstrip(" ↑↓"), cells, strict=True):
+            values = [cell.value, cell.low, cell.high] if cell.spread else [cell.value]
+            row.update(zip(with_interval(name), values, strict=False))
+    return pd.DataFrame(rows)
+
+
+def as_cells(table: pd.DataFrame) -> list[list[Cell]]:
     """The header and then each row."""
-    header = [label(name) if name.islower() else name for name in table.columns]
-    return [header, *([_cell(value) for value in row] for row in table.itertuples(index=False))]
+    rows = [map(label, table.columns), *table.itertuples(index=False)]
+    return [[value if isinstance(value, Cell) else Cell(value) for value in row] for row in rows]
 
 
 def as_latex(table: pd.DataFrame) -> str:
     """A tabular that needs the booktabs package."""
-    header, *rows = (" & ".join(map(latex_text, row)) + r" \\" for row in as_text(table))
-    columns = "".join("r" if pd.api.types.is_numeric_dtype(kind) else "l" for kind in table.dtypes)
-    lines = [
-        rf"\begin{{tabular}}{{{columns}}}",
-        r"\toprule",
-        header,
-        r"\midrule",
-        *rows,
-        r"\bottomrule",
-    ]
-    return "\n".join([*lines, r"\end{tabular}", ""])
+    header, *rows = as_cells(table)
+    stacks = (r"\\".join(map(latex_text, textwrap.wrap(cell.text, 11))) for cell in header)
+    head = " & ".join(rf"\shortstack[l]{{{stack}}}" for stack in stacks)
+    columns = "@{\\quad}".join("l" * len(header))  # closer than usual, to fit a page
+    lines = [rf"\begin{{tabular}}{{@{{}}{columns}@{{}}}}", r"\toprule", rf"{head} \\", r"\midrule"]
+    lines += [" & ".join(map(_latex, row)) + r" \\" for row in rows]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
 
 
-def interval_text(value: float, low: float, high: float) -> str:
-    return _cell(value) if pd.isna(low) else f"{number(value)} [{number(low)}, {number(high)}]"
-
-
-def _cell(value: object) -> str:
-    return "-" if pd.isna(value) else number(value) if isinstance(value, float) else str(value)
-
-
-def _with_intervals(
-    rows: pd.DataFrame, methods: Sequence[str], metrics: dict[str, str]
-) -> pd.DataFrame:
-    cells = {
-        title: [
-            interval_text(*rows.loc[(method, metric), ["value", "low", "high"]])
-            for method in methods
-        ]
-        for metric, title in metrics.items()
-    }
-    return pd.DataFrame({"method": methods, **cells})
+def _latex(cell: Cell) -> str:
+    text = latex_text(cell.text) if isinstance(cell.value, str) else cell.text.replace("-", "$-$")
+    text = (rf"\textbf{{{text}}}" if cell.best else text) + "$^*$" * bool(cell.significant)
+    return text + rf"\,{{\scriptsize$\pm${cell.spread[1:]}}}" * bool(cell.spread)
