@@ -128,9 +128,11 @@ def test_curves_and_classes_agree_with_other_software(config):
     assert curve.precision.tolist() == pytest.approx(precision[-2::-1])
     assert curve.recall.tolist() == pytest.approx(recall[-2::-1] * scores["recall"])
     _, table = clean.by_class(report)
-    assert table.content.AP.mean() == pytest.approx(scores["map"])  # from COCO's evaluator
+    assert tables.as_numbers(table.content).AP.mean() == pytest.approx(
+        scores["map"]
+    )  # from COCO's evaluator
     (unknown,) = tables.unknown_objects(report)
-    assert unknown.content.iloc[0, 1] == pytest.approx(scores["unknown_mistaken"])
+    assert unknown.content.iloc[0, 1].value == pytest.approx(scores["unknown_mistaken"])
 
 
 def test_a_measure_registered_after_scoring_reaches_every_figure_and_table(config, monkeypatch):

@@ -153,7 +153,7 @@ class DropoutConfig:
 
 @dataclass(frozen=True)
 class DropoutSettings:
-    """What a user says about dropout. The rest is as the model has it, or head, 0.3 and element."""
+    """Dropout settings. Those left out are the model's own, or else head, 0.3 and element."""
 
     site: tuple[str, ...] | str | None = None
     """Any of backbone, neck and head, or names of modules such as backbone.stride32."""

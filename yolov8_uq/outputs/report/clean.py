@@ -22,6 +22,7 @@ from yolov8_uq.outputs.pictures import draw
 from yolov8_uq.outputs.report import style
 from yolov8_uq.outputs.report.sources import ReportData, ReportItem
 from yolov8_uq.outputs.report.style import dots, gallery, label, lines, with_interval
+from yolov8_uq.outputs.report.tables import Cell
 from yolov8_uq.study.study import Method
 from yolov8_uq.uncertainty.measures import MEASURES
 
@@ -107,7 +108,10 @@ def by_class(report: ReportData) -> Iterator[ReportItem]:
         figure = dots(shown, "by", ["AP", "precision", "recall"], report.styles)
         caption = f"The {_DRAWN_CLASSES} most frequent classes at most, with their object counts."
         yield ReportItem("classes", "Results by class", caption, figure)
-        caption = "COCO's AP, precision, recall and the mean of each measure, for every class."
+        for name in ("AP", "precision", "recall"):
+            best = table[name] == table.groupby("class")[name].transform("max")
+            table[name] = [Cell(v, best=b) for v, b in zip(table[name], best, strict=True)]
+        caption = "COCO's AP, precision and recall (bold is highest), and each measure's mean."
         yield ReportItem("classes_table", "All classes", caption, table.drop(columns="by"))
 
 

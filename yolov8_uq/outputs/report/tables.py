@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,10 +91,10 @@ def scores(report: ReportData) -> Iterator[ReportItem]:
     caption = f"""The negative log-likelihood of the true edges of correct boxes, in nats per edge,
         and the fraction inside the 50, 90 and 95% intervals, which should match. {_MARKS}"""
     same = report.clean["box_nll"].equals(report.clean["box_nll_aleatoric"])
-    table = _ranked(report, (m for m in BOX_SCORES if not (same and m == "box_nll_aleatoric")))
-    yield ReportItem("box_scores", "Box uncertainty on clean images", caption, table)
+    goals = {m: goal for m, goal in BOX_SCORES.items() if not (same and m == "box_nll_aleatoric")}
+    yield ReportItem("box_scores", "Edges on clean images", caption, _ranked(report, goals))
     if "mpc" in report.scores:
-        table = _ranked(report, ("mpc", "rpc"), "benchmark")
+        table = _ranked(report, {"mpc": HIGH, "rpc": HIGH}, "benchmark")
         caption = f"The mean mAP over the benchmark, and its fraction of the clean mAP. {_MARKS}"
         yield ReportItem("robustness", "Robustness", caption, table)
 
@@ -115,30 +115,29 @@ def differences(report: ReportData) -> Iterator[ReportItem]:
 
 def unknown_objects(report: ReportData) -> Iterator[ReportItem]:
     if "unknown_mistaken" in report.scores:
-        names = {f"unknown_auroc_{n}": label(n, False) for n in report.rankers("unknown_auroc_")}
-        names = {"unknown_mistaken": "Fraction with a box"} | names
-        table = report.clean[list(names)].rename(columns=names).reset_index()
+        goals = {f"unknown_auroc_{name}": HIGH for name in report.rankers("unknown_auroc_")}
+        table = _ranked(report, {"unknown_mistaken": LOW} | goals)
         caption = """The fraction of unknown objects that get a box, and the AUROC with which each
-            measure tells those boxes from correct ones. 0.5 is chance."""
+            measure tells those boxes from correct ones (0.5 is chance). Bold is best."""
         yield ReportItem("unknown", "Unknown objects", caption, table)
 
 
-def _ranked(report: ReportData, metrics: Iterable[str], corruption: str = "clean") -> pd.DataFrame:
+def _ranked(report: ReportData, goals: dict[str, float], corruption: str = "clean") -> pd.DataFrame:
     rows = report.scores[report.scores.corruption == corruption].set_index("method")
     table = {"method": list(rows.index)}
-    for metric in (metric for metric in metrics if metric in rows and rows[metric].notna().any()):
-        distance = (rows[metric] - GOALS[metric]).abs()
+    for metric in (metric for metric in goals if metric in rows and rows[metric].notna().any()):
+        distance = (rows[metric] - goals[metric]).abs()
         best = distance.index[(distance == distance.min()) & (len(rows) > 1)]
         worse = _differ(report, distance.idxmin(), metric, corruption) - set(best)
-        table[_heading(metric)] = [
+        table[_heading(metric, goals)] = [
             Cell(value, low, high, best=method in best, significant=method in worse)
             for method, value, low, high in rows[with_interval(metric)].itertuples()
         ]
     return pd.DataFrame(table)
 
 
-def _heading(metric: str) -> str:
-    return label(metric) + _ARROWS.get(GOALS[metric], "")
+def _heading(metric: str, goals: dict[str, float] = GOALS) -> str:
+    return label(metric.removeprefix("unknown_auroc_"), False) + _ARROWS.get(goals[metric], "")
 
 
 def as_numbers(table: pd.DataFrame) -> pd.DataFrame:
