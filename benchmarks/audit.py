@@ -20,7 +20,7 @@ import torch
 from sklearn.metrics import average_precision_score
 
 from benchmarks.timing import Table
-from yolov8_uq.audit.issues import BOX, find_issues
+from yolov8_uq.audit.issues import find_issues
 from yolov8_uq.commands.audit import detect
 from yolov8_uq.data.dataset import Dataset, Object, Record
 from yolov8_uq.ops.boxes import iou
@@ -29,6 +29,7 @@ from yolov8_uq.outputs.images import expected_mistakes
 from yolov8_uq.predictor import InferenceConfig, Predictor
 from yolov8_uq.seeding import seeded
 from yolov8_uq.structures import Boxes, Detections, Samples
+from yolov8_uq.study.results import BOX
 from yolov8_uq.study.sources import SourceConfig
 
 FRACTION = 0.05

@@ -105,7 +105,7 @@ def features(study: Study) -> dict[str, Callable[[], object]]:
     def score(resamples: int) -> None:
         regions = true_regions(dataset, [None] * len(dataset.truth))
         bootstrap = Bootstrap(len(dataset), resamples)
-        scores = {method.name: score_method(method, regions, bootstrap, "hotcoco")}
+        scores = {method.name: score_method(method, regions, bootstrap, "hotcoco", [])}
         write_table(results_table(scores), study.folder / "results.csv")
         write_table(comparisons_table(scores), study.folder / "comparisons.csv")
         study.save()

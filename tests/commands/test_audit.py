@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ import torch
 
 from tests.builders import find_blobs, make_boxes, make_dataset, make_detections, make_truth
 from yolov8_uq import TTA, ExternalDetector, InputError, Predictor
-from yolov8_uq.audit.issues import BOX, SUGGESTED_BOX, find_issues
+from yolov8_uq.audit.issues import find_issues
 from yolov8_uq.audit.planting import MISPLACED, NONE, SPURIOUS, WRONG_CLASS, plant
 from yolov8_uq.commands.audit import AuditConfig, _training_note, audit
 from yolov8_uq.commands.main import main
@@ -18,7 +19,9 @@ from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.data.scenes import CLASSES
 from yolov8_uq.model.runs import RunFacts
 from yolov8_uq.seeding import seeded
+from yolov8_uq.study.results import BOX
 
+SUGGESTED_BOX = [f"suggested_{edge}" for edge in BOX]
 LABELS = "annotations/instances_val.json"
 
 
@@ -80,9 +83,11 @@ def test_one_class_in_a_dozen_images_and_too_few_images():
     image = [i // 4 for i in range(48)]
     weak = make_boxes(boxes, torch.linspace(0.7, 0.9, 48), image=image)
     data = make_dataset(make_truth([*boxes[1:], [5, 5, 5, 9]], image=[*image[1:], 11]), 12, 1)
+    data = replace(data, paths=np.char.add("caf\udce9", data.paths))
     with seeded(0):
         issues = find_issues(data, make_detections(weak, 1), weak)
     assert issues.kind[:2].tolist() == ["spurious", "missing"]  # The first has no area.
+    assert issues.file.iloc[1] == r"caf\udce90.jpg"
     assert "wrong_class" not in set(issues.kind)
     with pytest.raises(InputError, match="in only 2 images"):
         find_issues(data, make_detections(weak[:8], 1), weak[:8])
@@ -112,6 +117,6 @@ def test_the_note_says_what_the_checkpoints_know_of_the_images(scenes, members, 
         return _training_note(data, [file, *others])
 
     assert "trained on 3 of these 35 images" in note(data.image_digests()[:3], members[1])
-    assert note(["0" * 16]).startswith("None of these")
+    assert "record none of these" in note(["0" * 16])
     assert "not known" in note(["0" * 16], members[1])
     assert "not known" in note([])

@@ -5,6 +5,7 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import grad
 
 from yolov8_uq.audit.evidence import Overlaps, detection_evidence, label_evidence
 from yolov8_uq.audit.planting import KINDS, MISPLACED, MISSING, SPURIOUS, WRONG_CLASS, plant
@@ -14,9 +15,8 @@ from yolov8_uq.errors import require
 from yolov8_uq.ops.boxes import area
 from yolov8_uq.ops.matching import CORRECT_IOU, Matcher
 from yolov8_uq.structures import Boxes, Detections, Truth
+from yolov8_uq.study.results import BOX
 
-BOX = ["x1", "y1", "x2", "y2"]
-SUGGESTED_BOX = [f"suggested_{edge}" for edge in BOX]
 _FOLDS, _EXAMPLES, _MOST_COPIES, _LEAST_PROBABILITY = 5, 25_000, 30, 0.005
 _HIDDEN, _STEPS, _BATCH, _LEARNING_RATE, _PENALTY = 32, 300, 256, 0.02, 1e-4
 
@@ -60,15 +60,16 @@ def find_issues(dataset: Dataset, found: Detections, weak: Boxes) -> pd.DataFram
     better_box = truth.boxes.where((kind == WRONG_CLASS)[:, None], better_box)
     better_box[kind == SPURIOUS] = torch.nan
     image, blank = torch.cat([truth.image, boxes.image]).numpy(), [""] * len(boxes)
-    table = pd.DataFrame({"file": dataset.paths[image]}, index=image)
+    files = np.char.encode([dataset.paths, dataset.label_files], "utf-8", "backslashreplace")
+    table = pd.DataFrame({"file": np.char.decode(files[0])[image]}, index=image)
     table["kind"] = [KINDS[index] for index in kind.tolist() + [MISSING] * len(boxes)]
     table["probability"] = torch.cat([by_kind.sum(1).clamp(max=1), missing]).numpy()
     table[BOX] = torch.cat([truth.boxes, boxes.boxes]).numpy()
     table["label"] = [*names[truth.labels.numpy()], *blank]
-    table["label_file"] = dataset.label_files[image]
+    table["label_file"] = np.char.decode(files[1])[image]
     table["annotation"] = [*map(str, dataset.origins), *blank]
     table["suggested_label"] = names[torch.cat([other_class, boxes.labels]).numpy()]
-    table[SUGGESTED_BOX] = torch.cat([better_box, boxes.boxes]).numpy()
+    table[[f"suggested_{edge}" for edge in BOX]] = torch.cat([better_box, boxes.boxes]).numpy()
     table = table[table.probability >= _LEAST_PROBABILITY]
     return table.sort_values("probability", ascending=False, kind="stable")
 
@@ -86,7 +87,7 @@ def _learn(examples: list[list[Tensor]], kinds: int, rows: Tensor, fold: Tensor)
     shapes = (table.shape[1], _HIDDEN), (_HIDDEN, kinds), (1, _HIDDEN), (1, kinds)
     w1, w2, b1, b2 = parameters = [0.1 * torch.randn(_FOLDS, *shape) for shape in shapes]
     parameters.append(log_ratio := torch.full((kinds,), -3.0))
-    optimizer = torch.optim.Adam([p.requires_grad_() for p in parameters], fused=True)
+    moments = [(p.requires_grad_(), p.data * 0, p.data * 0) for p in parameters]
     never_planted = planted.bincount(minlength=kinds + 1)[1:] == 0
 
     def log_odds(features: Tensor) -> Tensor:
@@ -99,9 +100,10 @@ def _learn(examples: list[list[Tensor]], kinds: int, rows: Tensor, fold: Tensor)
         odds, ratio = odds.detach().where(held_out, odds), log_ratio.where(held_out, log_ratio.data)
         logits = torch.cat([F.softplus((odds + ratio).logsumexp(2, keepdim=True)), odds], 2)
         loss = F.cross_entropy(logits.flatten(0, 1), planted[batch].tile(_FOLDS))
-        (loss + _PENALTY * (w1.square().sum() + w2.square().sum())).backward()
-        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / _STEPS)
-        optimizer.step()
-        optimizer.zero_grad()
+        gradients = grad(loss + _PENALTY * (w1.square().sum() + w2.square().sum()), parameters)
+        for (p, mean, square), gradient in zip(moments, gradients, strict=True):
+            # Adam. The first use of `torch.optim` takes longer than this whole fit.
+            change = mean.lerp_(gradient, 0.1) / (square.lerp_(gradient**2, 0.01).sqrt() + 1e-8)
+            p.data -= _LEARNING_RATE * (1 - step / _STEPS) * change
     real = log_odds(rows)[fold, torch.arange(len(rows))] + log_ratio
     return F.pad(real.detach(), (1, 0)).softmax(1)[:, 1:]

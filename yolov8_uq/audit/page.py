@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from yolov8_uq.audit.issues import BOX, SUGGESTED_BOX
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.hardware import in_threads
 
@@ -18,7 +17,7 @@ _SHOWN, _CROP_PX = 100, 256
 
 def page(issues: pd.DataFrame, dataset: Dataset, summary: str) -> str:
     def card(issue: pd.Series) -> tuple[pd.Series, list[list[float]], str]:
-        corners = issue[BOX + SUGGESTED_BOX].to_numpy(float).reshape(4, 2)
+        corners = issue.filter(regex="[xy][12]$").to_numpy(float).reshape(4, 2)
         low, high = np.nanmin(corners, 0), np.nanmax(corners, 0)
         image, jpeg = Image.fromarray(dataset.image(issue.name)), io.BytesIO()
         side = np.clip(1.5 * (high - low).max(), max(image.size) / 6, 1.1 * max(image.size))

@@ -47,8 +47,8 @@ def audit(config: AuditConfig, predictor: Predictor | None = None) -> pd.DataFra
     require(config.calibration is None, "audit fits its own probabilities; leave calibration out")
     with claim(config.out, "issues.csv", "index.html"):
         dataset = config.dataset()
-        source = predictor or config.source(dataset)
         log.info("Auditing %s", dataset.summary())
+        source = predictor or config.source(dataset)
         note = _training_note(dataset, config.checkpoints() if config.weights else [])
         dataset = dataset.with_unknown(several(config.unknown_classes)).with_classes(source.classes)
         found, weak = detect(source, dataset, default_workers(resolve_device(config.device)))
@@ -75,6 +75,5 @@ def _training_note(dataset: Dataset, checkpoints: list[Path]) -> str:
     trained, risk = set().union(*runs), "A model repeats the label errors that it was trained on."
     if trained and (seen := sum(digest in trained for digest in dataset.image_digests())):
         return f"Warning: the model was trained on {seen} of these {len(dataset)} images. {risk}"
-    if runs and all(runs):
-        return "None of these image files is among those that the checkpoints record."
-    return f"It is not known which images the detector has seen. {risk}"
+    unknown = f"It is not known which images the detector has seen. {risk}"
+    return "The checkpoints record none of these image files." if runs and all(runs) else unknown

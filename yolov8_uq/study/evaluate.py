@@ -32,7 +32,7 @@ from yolov8_uq.process import reusing_freed_memory
 from yolov8_uq.provenance import record_run
 from yolov8_uq.settings import several
 from yolov8_uq.study.config import StudyConfig
-from yolov8_uq.study.results import AllScores, comparisons_table, results_table, write_table
+from yolov8_uq.study.results import comparisons_table, results_table, write_matches, write_table
 from yolov8_uq.study.sampling import choose_store, fill_stores
 from yolov8_uq.study.scoring import SavedScores, score_method
 from yolov8_uq.study.sources import Source
@@ -43,6 +43,7 @@ from yolov8_uq.uncertainty.samplers import ExternalDetector
 
 log = logging.getLogger(__name__)
 
+_MATCHES = "matches.parquet"
 _FILES = ("results.csv", "comparisons.csv", "study.json", "config.yaml", "environment.yaml")
 _DEFAULT_NAMES = {
     "SinglePass": "single",
@@ -66,7 +67,7 @@ def evaluate(
     check_folder(config.out)
     is_run = (config.out / "last.pt").exists()
     require(not is_run, f"{config.out}: holds a training run; choose another out")
-    with claim(config.out, *_FILES) if world.is_main else nullcontext():
+    with claim(config.out, _MATCHES, *_FILES) if world.is_main else nullcontext():
         whole = config.dataset()
         subset = choose_images(whole, config.images)
         check_same_data(config.out, config.data, config.split, subset)
@@ -205,13 +206,15 @@ def _score(
     bootstrap = Bootstrap(len(dataset), config.resamples)
     labels = dataset.fingerprint(), study.unknown_classes, study.class_subset
     saved = SavedScores(config.out, (*labels, config.resamples, config.pdq_truth, *MEASURES))
-    own: AllScores = {}
+    own, has_matches = {}, (config.out / _MATCHES).is_file()
     mine = study.methods[world.rank :: world.size]
     for method in tqdm(mine, "scoring", unit="method", disable=not world.is_main):
-        earlier = None if method.name in new else saved.load(method)
-        own[method.name] = earlier or score_method(method, regions, bootstrap, config.map_backend)
-    gathered = {name: scores for of_rank in world.gather(own) for name, scores in of_rank.items()}
-    scores = {method.name: gathered[method.name] for method in study.methods}
+        earlier = saved.load(method) if has_matches and method.name not in new else None
+        rows: list[Any] = []
+        result = earlier or score_method(method, regions, bootstrap, config.map_backend, rows)
+        own[method.name] = result, rows
+    gathered = {name: result for of_rank in world.gather(own) for name, result in of_rank.items()}
+    scores = {method.name: gathered[method.name][0] for method in study.methods}
     if study.class_subset:  # A calibration expects the misses of all classes together.
         for estimates in (e for conditions in scores.values() for e in conditions.values()):
             estimates.pop("expected_recall", None)
@@ -220,6 +223,7 @@ def _score(
     if world.is_main:
         write_table(results, config.out / "results.csv")
         write_table(comparisons_table(scores), config.out / "comparisons.csv")
+        write_matches(config.out / _MATCHES, {name: gathered[name][1] for name in scores})
         for method in study.methods:
             saved.save(method, scores[method.name])
         study.save()

@@ -1,21 +1,26 @@
-"""The tables that an evaluation leaves: `results.csv` and `comparisons.csv`."""
+"""The tables that an evaluation leaves: `results.csv`, `comparisons.csv` and `matches.parquet`."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import combinations
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 
 from yolov8_uq.data.corruptions import Condition
-from yolov8_uq.files import write_text
+from yolov8_uq.files import atomic_write, write_text
 from yolov8_uq.metrics.bootstrap import Estimate, summarise
+from yolov8_uq.metrics.judgement import Judgement
 from yolov8_uq.metrics.scores import Scores
 from yolov8_uq.text import csv_text, from_csv_text
 from yolov8_uq.uncertainty.measures import MEASURES
 
 AllScores = dict[str, dict[Condition, Scores]]
+BOX = ["x1", "y1", "x2", "y2"]
 
 HIGH, LOW = 1e6, -1e6
 HEADLINE = dict(map=HIGH, pdq=HIGH, box_nll=LOW, energy_score=LOW, dece=LOW, auroc_score=HIGH)
@@ -71,6 +76,35 @@ def _differences(scores: AllScores) -> Iterator[tuple[tuple[object, ...], Estima
             differences[CORRUPTED_MEAN] = torch.stack(corrupted).nanmean(0)
         for condition, difference in differences.items():
             yield (a, b, *condition, metric, other), difference
+
+
+def match_rows(method: str, condition: Condition, judgement: Judgement) -> pa.Buffer:
+    """A row for each detection and each unmatched object, as Parquet to save memory."""
+    data, found, matches = judgement.dataset, judgement.found, judgement.matches
+    truth, left = data.truth, np.setdiff1d(np.arange(len(data.truth)), matches.target)
+    row, keys = np.r_[matches.target, left], {"method": method, **condition._asdict()}
+    columns = {name: pa.repeat(value, len(row)) for name, value in keys.items()}
+    files = pa.array(np.char.encode(data.paths, "utf-8", "backslashreplace"), pa.string())
+    columns["file"] = files.take(np.r_[found.image, truth.image[left]])
+    columns["class"] = np.take(data.classes, np.r_[found.labels, truth.labels[left]])
+    outcome = np.r_[matches.correct + 2 * matches.ignored, 3 + truth.crowd[left]]
+    columns["outcome"] = np.take(["wrong", "correct", "ignored", "missed", "crowd"], outcome)
+    own = dict(zip(BOX, found.boxes.T, strict=True), score=found.scores, iou=matches.iou)
+    for name, values in (own | {name: found.optional[name] for name in MEASURES}).items():
+        columns[name] = np.pad(values, (0, len(left)), constant_values=np.nan)
+    objects = dict(zip((f"object_{edge}" for edge in BOX), truth.boxes.numpy().T, strict=True))
+    for name, column in (objects | {"annotation": data.origins.astype(str)}).items():
+        columns[name] = pa.array(column).take(pa.array(row, mask=row < 0))
+    pq.write_table(pa.table(columns), stream := pa.BufferOutputStream())
+    return stream.getvalue()
+
+
+def write_matches(file: Path, methods: dict[str, list[pa.Buffer]]) -> None:
+    """A method without new rows keeps those that it has in `file`."""
+    parts = [(part, name) for name, new in methods.items() for part in new or [file]]
+    with atomic_write(file) as out, pq.ParquetWriter(out, pq.read_schema(parts[0][0])) as writer:
+        for part, name in parts:
+            writer.write_table(pq.read_table(part, filters=[("method", "==", name)]))
 
 
 def write_table(table: pd.DataFrame, file: Path) -> None:

@@ -19,6 +19,7 @@ from yolov8_uq.metrics.shift import Cohort, robustness, shift_detection
 from yolov8_uq.process import reusing_freed_memory
 from yolov8_uq.seeding import derive_seed
 from yolov8_uq.structures import MissingFieldError
+from yolov8_uq.study.results import match_rows
 from yolov8_uq.study.study import Method
 from yolov8_uq.uncertainty.fusion import cluster_faults
 
@@ -32,13 +33,15 @@ def score_method(
     regions: Regions,
     bootstrap: Bootstrap,
     backend: Backend,
+    matches: list[Any],
 ) -> dict[Condition, Scores]:
-    """The conditions start with clean images, and list each corruption's severities in order."""
+    """Clean images come first, and severities in order. Each condition adds to `matches`."""
     dataset, conditions, clean = method.dataset, method.conditions, method.judge(CLEAN)
     cohorts = {condition.corruption: Cohort(clean) for condition in conditions}
     results: dict[Condition, Scores] = {}
     for condition in conditions:
         judgement = clean if condition == CLEAN else method.judge(condition)
+        matches.append(match_rows(method.name, condition, judgement))
         results[condition] = scores = _accuracy(method, condition, bootstrap, backend)
         for score in SCORES:
             with suppress(MissingFieldError):  # Its cells stay empty.
