@@ -23,10 +23,11 @@ from benchmarks.timing import Table
 from yolov8_uq.audit.issues import find_issues
 from yolov8_uq.commands.audit import detect
 from yolov8_uq.data.dataset import Dataset, Object, Record
+from yolov8_uq.inference import InferenceConfig
 from yolov8_uq.ops.boxes import iou
 from yolov8_uq.ops.matching import CORRECT_IOU, Matcher
 from yolov8_uq.outputs.images import expected_mistakes
-from yolov8_uq.predictor import InferenceConfig, Predictor
+from yolov8_uq.predictor import Predictor
 from yolov8_uq.seeding import seeded
 from yolov8_uq.structures import Boxes, Detections, Samples
 from yolov8_uq.study.results import BOX

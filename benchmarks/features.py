@@ -22,11 +22,12 @@ from yolov8_uq.calibration import Outcomes, fit_calibration
 from yolov8_uq.data.chunks import Chunks
 from yolov8_uq.data.corruptions import CLEAN, CORRUPTIONS, Condition, corrupt
 from yolov8_uq.data.formats import load_dataset
+from yolov8_uq.inference import InferenceConfig
 from yolov8_uq.metrics.bootstrap import Bootstrap
 from yolov8_uq.metrics.regions import true_regions
 from yolov8_uq.ops.boxes import edge_sides, to_corner_and_size
 from yolov8_uq.outputs.report import ReportConfig, write_report
-from yolov8_uq.predictor import InferenceConfig, Sampled
+from yolov8_uq.predictor import Sampled
 from yolov8_uq.structures import Boxes, Samples
 from yolov8_uq.study.results import comparisons_table, results_table, write_table
 from yolov8_uq.study.scoring import score_method

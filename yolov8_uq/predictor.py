@@ -9,21 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
 from os import PathLike
-from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from yolov8_uq.calibration import Calibrated, Calibration
+from yolov8_uq.calibration import Calibration
 from yolov8_uq.calibration.images import WEAK_SCORE
 from yolov8_uq.data.chunks import Chunk
-from yolov8_uq.data.images import ImageSource, Pixels, check_white_level, read_image
-from yolov8_uq.data.letterbox import Letterbox, check_image_size, network_input
-from yolov8_uq.errors import require
-from yolov8_uq.hardware import Precision, available_cores, in_threads, resolve_device, resolve_dtype
+from yolov8_uq.data.images import ImageSource, Pixels, read_image
+from yolov8_uq.data.letterbox import Letterbox, network_input
+from yolov8_uq.hardware import available_cores, in_threads, resolve_device, resolve_dtype
+from yolov8_uq.inference import InferenceConfig
 from yolov8_uq.model.blocks import cast_convolutions
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.ops.boxes import area, clip
@@ -33,9 +32,9 @@ from yolov8_uq.seeding import derive_seed
 from yolov8_uq.settings import part_of
 from yolov8_uq.structures import Appearance, Boxes, Context, Detections, Samples
 from yolov8_uq.tuning import tuning, upload
-from yolov8_uq.uncertainty.fusion import NMS_IOU, BoxesT, fuse, fuse_by_label
+from yolov8_uq.uncertainty.fusion import BoxesT, fuse_by_label
 from yolov8_uq.uncertainty.methods import MethodConfig, build_sampler
-from yolov8_uq.uncertainty.rules import RULES, FusionConfig
+from yolov8_uq.uncertainty.rules import RULES
 from yolov8_uq.uncertainty.samplers import Sampler, as_sampler
 from yolov8_uq.uncertainty.samplers.appearance import appearance, recording, with_embedding
 from yolov8_uq.uncertainty.suppression import suppress
@@ -44,84 +43,6 @@ log = logging.getLogger(__name__)
 
 MAP_CONFIDENCE = 0.001
 _WINDOW_PIXELS = 2**25  # of a list are read ahead, to find images of equal shape
-
-
-@dataclass(frozen=True, kw_only=True)
-class InferenceConfig:
-    confidence: float = 0.25
-    """Report detections whose raw score is above this."""
-    min_probability: float | None = None
-    """With a calibration, report only detections that are correct with at least this probability.
-    By default it is the calibration's own threshold, if that was fitted to a target.
-    """
-    nms_iou: float = NMS_IOU
-    """A box suppresses the weaker boxes of its class that it overlaps by more than this."""
-    max_boxes: int | None = None
-    """The most boxes of one sample, and the most detections of one image; by default no limit."""
-    image_size: int | None = None
-    """The longer side in px; by default what the model was trained at."""
-    padding: Literal["least", "square"] = "least"
-    """Pad each image to the next multiple of 32, or to a square."""
-    batch_size: int | None = None
-    """Images per pass; by default what suits the device. Results do not depend on it."""
-    precision: Precision = "float32"
-    """The network's number type. Everything after the network is float32."""
-    seed: int = 0
-    """With an image's pixels, decides its dropout masks."""
-    white_level: int | None = None
-    """The value of white in 16-bit images, such as 4095 for 12 bits; by default the full range."""
-    fusion: FusionConfig = FusionConfig()
-
-    def __post_init__(self) -> None:
-        require(0 <= self.confidence < 1, f"confidence must lie from 0 to 1: {self.confidence}")
-        require(0 <= (self.min_probability or 0) <= 1, "min_probability must lie from 0 to 1")
-        require(0 < self.nms_iou <= 1, "nms_iou must be above 0 and at most 1")
-        require(self.max_boxes is None or self.max_boxes >= 1, "max_boxes must be at least 1")
-        require(self.batch_size is None or self.batch_size >= 1, "batch_size must be at least 1")
-        require(self.padding in ("least", "square"), "padding must be least or square")
-        check_white_level(self.white_level)
-        if self.image_size is not None:
-            check_image_size(self.image_size)
-
-    def fusion_confidence(self, calibration: Calibration | None) -> float:
-        """A calibration needs the weaker boxes that it was fitted beside, whatever is reported."""
-        return calibration.confidence if calibration else self.confidence
-
-    def sample_threshold(self, calibration: Calibration | None) -> float:
-        """The score above which a sample's boxes are kept."""
-        return self.fusion.sample_threshold(self.fusion_confidence(calibration))
-
-    def fuse(self, samples: Samples, calibration: Calibration | None = None) -> Detections:
-        """The raw detections: those to report, or those that `calibration` is to be applied to."""
-        confidence = self.fusion_confidence(calibration)
-        return fuse(samples, self.fusion, confidence, self.max_boxes, self.nms_iou)
-
-    def fuse_weak(self, samples: Samples) -> Boxes:
-        return fuse_by_label(samples, replace(self.fusion, consensus=0), None, self.nms_iou)
-
-    def calibrate(
-        self, raw: Detections, calibration: Calibration, sizes: Tensor, context: Context | None
-    ) -> Calibrated:
-        return calibration.apply(raw, sizes, context, self.confidence, self.min_probability)
-
-    def with_calibration(
-        self, calibration: Calibration | str | PathLike[str] | None, identity: dict[str, Any]
-    ) -> tuple[Self, Calibration | None]:
-        """Open and check a calibration. One that has a threshold brings its own confidence."""
-        if not calibration:
-            require(self.min_probability is None, "min_probability needs a calibration")
-            return self, None
-        if not isinstance(calibration, Calibration):
-            calibration = Calibration.load(Path(calibration))
-        has_threshold = calibration.min_probability or self.min_probability is not None
-        is_default = self.confidence == InferenceConfig.confidence
-        confidence = calibration.confidence if has_threshold and is_default else self.confidence
-        calibration.check(identity, confidence)
-        return replace(self, confidence=confidence), calibration
-
-    def fusion_identity(self) -> dict[str, Any]:
-        fusion = {f"fusion.{name}": value for name, value in vars(self.fusion).items()}
-        return {"nms_iou": self.nms_iou, **fusion}
 
 
 class Prepared(NamedTuple):

@@ -20,12 +20,13 @@ from yolov8_uq.data.degradations import WithCopies
 from yolov8_uq.data.loader import default_workers
 from yolov8_uq.errors import InputError, require
 from yolov8_uq.hardware import resolve_device
+from yolov8_uq.inference import InferenceConfig
 from yolov8_uq.metrics.bootstrap import Bootstrap
 from yolov8_uq.metrics.box_scores import LEVELS
 from yolov8_uq.metrics.calibration_error import dece
 from yolov8_uq.metrics.judgement import Counts, Judgement
 from yolov8_uq.metrics.ranking import Ranking
-from yolov8_uq.predictor import InferenceConfig, Predictor
+from yolov8_uq.predictor import Predictor
 from yolov8_uq.settings import several
 from yolov8_uq.structures import Context, Detections
 from yolov8_uq.study.sources import Source, SourceConfig

@@ -17,8 +17,8 @@ from yolov8_uq.data.letterbox import Letterbox
 from yolov8_uq.errors import InputError, require
 from yolov8_uq.files import file_digest
 from yolov8_uq.hardware import in_threads
+from yolov8_uq.inference import InferenceConfig
 from yolov8_uq.predictor import (
-    InferenceConfig,
     PipelineConfig,
     Predictor,
     Sampled,

@@ -16,8 +16,9 @@ from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.errors import InputError, require
 from yolov8_uq.files import write_text
+from yolov8_uq.inference import InferenceConfig
 from yolov8_uq.metrics.judgement import Judgement
-from yolov8_uq.predictor import InferenceConfig, needs_context
+from yolov8_uq.predictor import needs_context
 from yolov8_uq.settings import from_plain, plain
 from yolov8_uq.structures import Detections
 from yolov8_uq.study.store import SampleStore
