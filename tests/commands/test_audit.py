@@ -98,8 +98,9 @@ def test_one_class_in_a_dozen_images_and_too_few_images():
 def test_planting_changes_what_it_says_and_spares_crowds():
     count = 2000
     truth = make_truth([[20, 20, 60, 70]] * count, [3] * count, crowd=[1, 0, 0, 0] * (count // 4))
+    data = replace(make_dataset(truth, 1, 5), truth=truth, category_ids=("", 1, "", 3, 4))
     with seeded(0):
-        spoiled, kind, removed = plant(truth, torch.tensor([[99, 99]]), torch.tensor([1, 3, 4]))
+        spoiled, kind, removed = plant(data, rival=torch.tensor([4, -1] * (count // 2)))
     assert len(spoiled) + len(removed) == count + (kind == SPURIOUS).sum()
     assert (kind[spoiled.crowd] == NONE).sum() == count // 4
     assert torch.equal(spoiled.labels != 3, kind == WRONG_CLASS)

@@ -17,8 +17,8 @@ from yolov8_uq.ops.matching import CORRECT_IOU, Matcher
 from yolov8_uq.structures import Boxes, Detections, Truth
 from yolov8_uq.study.results import BOX
 
-_FOLDS, _EXAMPLES, _MOST_COPIES, _LEAST_PROBABILITY = 5, 25_000, 30, 0.005
-_HIDDEN, _STEPS, _BATCH, _LEARNING_RATE, _PENALTY = 32, 300, 256, 0.02, 1e-4
+_FOLDS, _EXAMPLES, _MOST_COPIES, _LEAST_PROBABILITY = 5, 50_000, 30, 0.005
+_HIDDEN, _STEPS, _BATCH, _LEARNING_RATE, _PENALTY = 24, 400, 384, 0.01, 1e-4
 
 
 def find_issues(dataset: Dataset, found: Detections, weak: Boxes) -> pd.DataFrame:
@@ -39,15 +39,15 @@ def find_issues(dataset: Dataset, found: Detections, weak: Boxes) -> pd.DataFram
         rows = ~matches.correct & ~matches.ignored
         return torch.column_stack(columns)[rows], found.bare()[rows]
 
+    features, other_class, better_box = label_evidence(truth, weak, sizes)
     of_labels, of_boxes = [], []
     for _ in range(min(_EXAMPLES // len(truth) + 1, _MOST_COPIES)):
-        spoiled, kind, removed = plant(truth, sizes, labelled.nonzero()[:, 0])
+        spoiled, kind, removed = plant(dataset, other_class)
         columns = label_evidence(spoiled, weak, sizes)[0], kind, fold[spoiled.image]
         of_labels.append([column[~spoiled.crowd] for column in columns])
-        features, boxes = unmatched(spoiled)
+        of_box, boxes = unmatched(spoiled)
         is_removed = Matcher(boxes, removed, CORRECT_IOU).at(CORRECT_IOU).correct
-        of_boxes.append([features, is_removed.long(), fold[boxes.image]])
-    features, other_class, better_box = label_evidence(truth, weak, sizes)
+        of_boxes.append([of_box, is_removed.long(), fold[boxes.image]])
     by_kind = _learn(of_labels, SPURIOUS, features, fold[truth.image]) * ~truth.crowd[:, None]
     by_kind[area(truth.boxes) == 0, SPURIOUS - 1] = 1
     features, boxes = unmatched(truth)
@@ -70,8 +70,7 @@ def find_issues(dataset: Dataset, found: Detections, weak: Boxes) -> pd.DataFram
     table["annotation"] = [*map(str, dataset.origins), *blank]
     table["suggested_label"] = names[torch.cat([other_class, boxes.labels]).numpy()]
     table[[f"suggested_{edge}" for edge in BOX]] = torch.cat([better_box, boxes.boxes]).numpy()
-    table = table[table.probability >= _LEAST_PROBABILITY]
-    return table.sort_values("probability", ascending=False, kind="stable")
+    return table[table.probability >= _LEAST_PROBABILITY].nlargest(len(table), "probability")
 
 
 @torch.enable_grad()

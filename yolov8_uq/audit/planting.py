@@ -5,28 +5,29 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.ops.boxes import clip, edge_sides, iou, sides
 from yolov8_uq.structures import Truth
 
 KINDS = ("none", "wrong_class", "misplaced", "spurious", "missing")
 NONE, WRONG_CLASS, MISPLACED, SPURIOUS, MISSING = range(len(KINDS))
-_FRACTION_OF_EACH, _EDGE_SIGMA, _MISPLACED_IOU, _TRIES = 0.05, 0.2, (0.35, 0.72), 8
+_FRACTION_OF_EACH, _SUBTLE_FRACTION, _EDGE_SIGMA, _MISPLACED_IOU = 0.05, 0.15, 0.2, (0.35, 0.72)
 
 
-def plant(truth: Truth, sizes: Tensor, classes: Tensor) -> tuple[Truth, Tensor, Truth]:
+def plant(data: Dataset, rival: Tensor) -> tuple[Truth, Tensor, Truth]:
     """The spoiled labels, the kind of error of each, and the labels that were taken out."""
-    kind = (torch.rand(len(truth)) / _FRACTION_OF_EACH).long() + 1
+    truth, count, classes = data.truth, len(data.truth), data.labelled_classes().nonzero()[:, 0]
+    kind, size = (torch.rand(count) / _FRACTION_OF_EACH).long() + 1, data.sizes[truth.image]
     kind = kind.where((kind < len(KINDS)) & ~truth.crowd, NONE)
-    size, boxes = sizes[truth.image], truth.boxes
-    step = torch.randint(1, max(len(classes), 2), kind.shape)
-    other = classes[(torch.searchsorted(classes, truth.labels) + step) % len(classes)]
-    moved = clip(boxes + torch.randn(_TRIES, *boxes.shape) * _EDGE_SIGMA * edge_sides(boxes), size)
-    overlap = iou(moved, boxes)
-    fits, first = (overlap == overlap.clamp(*_MISPLACED_IOU)).max(0)
+    # A subtle error takes the `rival` class that the detector sees there, or moves only one edge.
+    subtle, one_edge = torch.rand(count) < _SUBTLE_FRACTION, torch.eye(4)[torch.randint(4, [count])]
+    other = rival.where(subtle & (rival >= 0), classes[torch.randint(len(classes), [count])])
+    sigma = _EDGE_SIGMA * edge_sides(truth.boxes) * (3 * one_edge).where(subtle[:, None], 1)
+    moved = clip(torch.normal(truth.boxes, sigma), size)
+    fits = (overlap := iou(moved, truth.boxes)) == overlap.clamp(*_MISPLACED_IOU)
     kind[(kind == WRONG_CLASS) & (other == truth.labels) | (kind == MISPLACED) & ~fits] = NONE
-    boxes = moved[first, torch.arange(len(kind))].where((kind == MISPLACED)[:, None], boxes)
+    boxes = moved.where((kind == MISPLACED)[:, None], truth.boxes)
     spoiled = replace(truth, boxes=boxes, labels=other.where(kind == WRONG_CLASS, truth.labels))
-
     # A spurious box has the class and size of an object of its own image, or of any image.
     own, kept = (kind == SPURIOUS).nonzero()[:, 0], kind != MISSING
     like = own.where(torch.rand(len(own)) < 0.5, own[torch.randperm(len(own))])

@@ -29,11 +29,7 @@ BENCHMARK_MEAN = Condition("benchmark", 0)
 
 @reusing_freed_memory()
 def score_method(
-    method: Method,
-    regions: Regions,
-    bootstrap: Bootstrap,
-    backend: Backend,
-    matches: list[Any],
+    method: Method, regions: Regions, bootstrap: Bootstrap, backend: Backend, matches: list[Any]
 ) -> dict[Condition, Scores]:
     """Clean images come first, and severities in order. Each condition adds to `matches`."""
     dataset, conditions, clean = method.dataset, method.conditions, method.judge(CLEAN)
