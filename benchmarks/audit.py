@@ -35,13 +35,13 @@ from yolov8_uq.study.sources import SourceConfig
 
 FRACTION = 0.05
 STANDARD = ("missing", "wrong_class", "misplaced", "spurious")
-UNPLANNED = {
+OTHERS = {
     "similar class": "wrong_class",
     "one edge": "misplaced",
     "too large": "misplaced",
     "duplicate": None,
 }
-"""Errors that the audit does not plant itself, and the kind that a finding must have, if any."""
+"""Errors that differ from the standard ones, and the kind that a finding must have, if any."""
 SIMILAR = (
     "car truck bus, bicycle motorcycle, cat dog, horse cow sheep, chair couch bench, fork knife "
     "spoon, cup bowl, bottle vase, apple orange, backpack handbag suitcase, skis snowboard, tv "
@@ -81,7 +81,7 @@ def spoil(data: Dataset, ways: tuple[str, ...], seed: int) -> tuple[Dataset, pd.
             if way != "missing":
                 objects.append(Object(*box, label))
             if way:
-                errors.append((image, UNPLANNED.get(way, way), *box))
+                errors.append((image, OTHERS.get(way, way), *box))
         records.append(Record(Path(data.paths[image]), image, data.size(image), objects))
     spoiled = Dataset.from_records(data.source, records, data.classes, data.category_ids)
     return spoiled, pd.DataFrame(errors, columns=["image", "kind", *BOX]).set_index("image")
@@ -182,7 +182,7 @@ def audited(
 def report_audit(data: Dataset, found: Detections, weak: Boxes, draws: int) -> None:
     table = Table("Errors", "Method", "AP over errors", "Errors in the first 50", "AP over images")
     standard, bare = list(audited(data, found, weak, STANDARD, draws)), found.bare()
-    for name in ("standard", *UNPLANNED):
+    for name in ("standard", *OTHERS):
         runs = standard if name == "standard" else list(audited(data, found, weak, (name,), draws))
         ours = [our_scores(issues, errors, len(data)) for _, errors, issues in runs]
         table.add(name, "audit", *np.mean(ours, 0))
@@ -239,8 +239,8 @@ def report_ranking(data: Dataset, predictor: Predictor) -> None:
         *product(("expected_mistakes", "box count"), (0.1, 0.25)),
     ]:
         first = images.nlargest(round(fraction * len(images)), order) if fraction < 1 else images
-        share = f"{fraction:.0%}" if fraction < 1 else "any"
-        table.add(order, share, first.mistakes.mean(), first.mistakes.sum() / first.boxes.sum())
+        reviewed = f"{fraction:.0%}" if fraction < 1 else "any"
+        table.add(order, reviewed, first.mistakes.mean(), first.mistakes.sum() / first.boxes.sum())
 
 
 def main() -> None:

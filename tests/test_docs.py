@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from yolov8_uq.commands.arguments import parse
+from yolov8_uq.commands.audit import AuditConfig
 from yolov8_uq.commands.calibrate import CalibrateConfig
 from yolov8_uq.commands.main import main
 from yolov8_uq.commands.predict import PredictConfig
@@ -26,6 +27,7 @@ CONFIGS = {
     "evaluate": (StudyConfig, None),
     "predict": (PredictConfig, "images"),
     "calibrate": (CalibrateConfig, None),
+    "audit": (AuditConfig, None),
     "report": (ReportConfig, "study"),
 }
 # The shell expands loops and variables; these functions print each command in place of running it.
@@ -89,7 +91,7 @@ def test_the_examples_run(workspace, monkeypatch):
         "evaluate": ["--split", "test", "--severities", "3", "--resamples", "9"],
     }
     scripts = [blocks(ROOT / "README.md", "sh")[1]]
-    for page in ("calibration", "recipes", "prediction"):
+    for page in ("calibration", "recipes", "prediction", "audit"):
         scripts.append(blocks(ROOT / f"docs/{page}.md", "sh")[0])
     for name, *arguments in commands("".join(scripts)):
         if "--members" not in arguments:

@@ -18,7 +18,7 @@ from yolov8_uq.structures import Boxes, Detections, Truth
 from yolov8_uq.study.results import BOX
 
 _FOLDS, _EXAMPLES, _MOST_COPIES, _LEAST_PROBABILITY = 5, 50_000, 30, 0.005
-_HIDDEN, _STEPS, _BATCH, _LEARNING_RATE, _PENALTY = 24, 400, 384, 0.01, 1e-4
+_HIDDEN, _STEPS, _BATCH, _LEARNING_RATE, _PRIOR, _LEAST_L2 = 24, 400, 384, 0.01, 0.1, 1e-4
 
 
 def find_issues(dataset: Dataset, found: Detections, weak: Boxes) -> pd.DataFrame:
@@ -30,7 +30,7 @@ def find_issues(dataset: Dataset, found: Detections, weak: Boxes) -> pd.DataFram
     hits = found.image[matches.correct].bincount(minlength=len(dataset))
     cause = f"the detector finds a labelled object in only {hits.count_nonzero()} images"
     require(hits.count_nonzero() >= _FOLDS, f"{cause}; an audit needs {_FOLDS} to learn from")
-    fold = hits.argsort(stable=True).argsort() % _FOLDS
+    fold, l2 = hits.argsort(stable=True).argsort() % _FOLDS, max(_PRIOR / len(truth), _LEAST_L2)
     own = box_features(found, sizes, edge_features(found, sizes, unit_px(found, sizes, 640), {}))
 
     def unmatched(labels: Truth) -> tuple[Tensor, Boxes]:
@@ -48,10 +48,10 @@ def find_issues(dataset: Dataset, found: Detections, weak: Boxes) -> pd.DataFram
         of_box, boxes = unmatched(spoiled)
         is_removed = Matcher(boxes, removed, CORRECT_IOU).at(CORRECT_IOU).correct
         of_boxes.append([of_box, is_removed.long(), fold[boxes.image]])
-    by_kind = _learn(of_labels, SPURIOUS, features, fold[truth.image]) * ~truth.crowd[:, None]
+    by_kind = _learn(of_labels, SPURIOUS, features, fold[truth.image], l2) * ~truth.crowd[:, None]
     by_kind[area(truth.boxes) == 0, SPURIOUS - 1] = 1
     features, boxes = unmatched(truth)
-    missing = _learn(of_boxes, 1, features, fold[boxes.image])[:, 0]
+    missing = _learn(of_boxes, 1, features, fold[boxes.image], l2)[:, 0]
     twins = Overlaps(boxes, boxes, CORRECT_IOU)  # One object can have boxes of several classes.
     missing *= missing >= twins.most(missing[twins.j])
 
@@ -74,14 +74,14 @@ def find_issues(dataset: Dataset, found: Detections, weak: Boxes) -> pd.DataFram
 
 
 @torch.enable_grad()
-def _learn(examples: list[list[Tensor]], kinds: int, rows: Tensor, fold: Tensor) -> Tensor:
+def _learn(parts: list[list[Tensor]], kinds: int, rows: Tensor, fold: Tensor, l2: float) -> Tensor:
     """[rows, kinds] the probability of each kind of real error, from one network for each fold.
 
-    Examples are features, the planted kind or 0, and the fold. Some with 0 are real errors. So a
+    Each part has features, the planted kind or 0, and the fold. Some with 0 are real errors. So a
     network gives the odds of a planted error against a right label, and the ratio of real errors
     to planted ones is fitted beside it, on the fold that the network does not learn from.
     """
-    table, planted, own_fold = map(torch.cat, zip(*examples, strict=True))
+    table, planted, own_fold = map(torch.cat, zip(*parts, strict=True))
     table, rows = ((x - table.mean(0)) / (table.std(0) + 1e-3) for x in (table, rows))
     shapes = (table.shape[1], _HIDDEN), (_HIDDEN, kinds), (1, _HIDDEN), (1, kinds)
     w1, w2, b1, b2 = parameters = [0.1 * torch.randn(_FOLDS, *shape) for shape in shapes]
@@ -99,7 +99,7 @@ def _learn(examples: list[list[Tensor]], kinds: int, rows: Tensor, fold: Tensor)
         odds, ratio = odds.detach().where(held_out, odds), log_ratio.where(held_out, log_ratio.data)
         logits = torch.cat([F.softplus((odds + ratio).logsumexp(2, keepdim=True)), odds], 2)
         loss = F.cross_entropy(logits.flatten(0, 1), planted[batch].tile(_FOLDS))
-        gradients = grad(loss + _PENALTY * (w1.square().sum() + w2.square().sum()), parameters)
+        gradients = grad(loss + l2 * (w1.square().sum() + w2.square().sum()), parameters)
         for (p, mean, square), gradient in zip(moments, gradients, strict=True):
             # Adam. The first use of `torch.optim` takes longer than this whole fit.
             change = mean.lerp_(gradient, 0.1) / (square.lerp_(gradient**2, 0.01).sqrt() + 1e-8)
