@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -94,7 +95,7 @@ def test_a_full_disk_or_ctrl_c_leaves_earlier_results(
         ("train", "train --members 2", "holds one run"),
         ("evaluate", "evaluate --split train", "holds the scores on split 'val'"),
         ("evaluate", "calibrate", "exists and is no calibration"),
-        ("evaluate", "evaluate --data data/images", "holds the scores"),
+        ("evaluate", "evaluate --data other", "holds the scores"),
     ],
 )
 def test_a_folder_is_not_reused_for_something_else(workspace, first, second, message, capsys):
@@ -105,6 +106,7 @@ def test_a_folder_is_not_reused_for_something_else(workspace, first, second, mes
             [command, *f"--data data --weights start.pt --out out {short}".split(), *options]
         )
 
+    shutil.copytree("data", "other", ignore=shutil.ignore_patterns("speck.*"))
     assert run(first) == 0
     before = contents(workspace / "out")
     assert run(second) == 2
