@@ -1,7 +1,7 @@
 """Expected recall and novelty beside simple baselines, on images that nothing was fitted on.
 
 yolov8-uq calibrate --weights W --data FIT --out calibration.json
-python -m benchmarks.misses W calibration.json FIT TEST [--others] [--foreign DATA] [--views 60]
+python -m benchmarks.misses W calibration.json FIT TEST [--others] [--foreign DATA] [--views]
 
 The baselines are linear regressions from a set's mean statistics to its recall. They are fitted on
 50 sets of 40 images of FIT, each set degraded in one way, as PCR's authors fit theirs.
@@ -141,7 +141,7 @@ def epistemic_gain(views: Predictor, data: Dataset, seen: dict[Condition, pd.Dat
     for condition, rows in seen.items():
         results = views(under(data, condition, views.image_size))
         measures = {n: [comparable(f, n).mean().log().item() for f in results] for n in EPISTEMIC}
-        parts.append(rows[: len(data)].assign(**measures))
+        parts.append(rows.assign(**measures))
     rows = (
         pd.concat(parts)[["recall", "expected_recall", *EPISTEMIC]]
         .replace(-np.inf, np.nan)
@@ -161,9 +161,10 @@ def main() -> None:
     for name in ("weights", "calibration", "fit", "test"):
         parser.add_argument(name)
     parser.add_argument("--fit_split", default="val")
-    parser.add_argument("--others", action="store_true", help="also the other 15 corruptions")
+    parser.add_argument("--others", action="store_true", help="the 15 other corruptions instead")
+    parser.add_argument("--images", type=int, help="score only the first images")
     parser.add_argument("--foreign", help="a data set of another domain, to be flagged")
-    parser.add_argument("--views", type=int, default=0, help="images for the epistemic measures")
+    parser.add_argument("--views", action="store_true", help="test the epistemic measures instead")
     arguments = parser.parse_args()
     model = load_model(arguments.weights)
     predictor = Predictor(model, calibration=arguments.calibration, batch_size=1)
@@ -172,20 +173,18 @@ def main() -> None:
         for path, split in ((arguments.fit, arguments.fit_split), (arguments.test, "val"))
     )
 
-    def observed(grid: Iterable[Condition]) -> dict[Condition, pd.DataFrame]:
-        return {c: observe(predictor, test, under(test, c, predictor.image_size)) for c in grid}
-
+    test = test.select(range(arguments.images or len(test)))
     if arguments.foreign:
         results = predictor(load_dataset(arguments.foreign, "val").paths.tolist())
         print(f"Foreign images:\n{Verdict(predictor.calibration, results)}\n", flush=True)
-    baselines, seen = fit_baselines(predictor, fit), observed(conditions(("thesis",), (1, 3, 5)))
+    others = [CLEAN, *(Condition(name, 3) for name in CORRUPTIONS if name not in GROUPS["thesis"])]
+    grid = others if arguments.others else conditions(("thesis",), (1, 3, 5))
+    seen = {c: observe(predictor, test, under(test, c, predictor.image_size)) for c in grid}
     print(f"False alarms on clean images: {seen[CLEAN].unfamiliar.mean():.1%}\n")
-    compare(seen, baselines)
     if arguments.views:
-        epistemic_gain(Predictor(TTA(model)), test.select(range(arguments.views)), seen)
-    if arguments.others:
-        others = (Condition(name, 3) for name in CORRUPTIONS if name not in GROUPS["thesis"])
-        compare({CLEAN: seen[CLEAN]} | observed(others), baselines)
+        epistemic_gain(Predictor(TTA(model)), test, seen)
+    else:
+        compare(seen, fit_baselines(predictor, fit))
 
 
 if __name__ == "__main__":

@@ -8,3 +8,6 @@ methods:
     weights: runs/coco/aleatoric
     dropout: {site: head, p: 0.3}
     dropout_mode: full
+  head_0.3_spread:
+    weights: runs/coco/aleatoric
+    dropout: {site: head, p: 0.3}

@@ -8,13 +8,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
+from tests.data.test_video import make_video
 from yolov8_uq.commands.arguments import parse
 from yolov8_uq.commands.audit import AuditConfig
 from yolov8_uq.commands.calibrate import CalibrateConfig
 from yolov8_uq.commands.main import main
 from yolov8_uq.commands.predict import PredictConfig
+from yolov8_uq.data.images import read_image
 from yolov8_uq.data.scenes import write_scenes
 from yolov8_uq.outputs.report import ReportConfig
 from yolov8_uq.study.config import StudyConfig
@@ -47,7 +50,11 @@ def blocks(page, language):
 def commands(script):
     printed = subprocess.check_output(["bash", "-c", SHELL + script], cwd=ROOT, text=True)
     lines = [shlex.split(line) for line in printed.splitlines()]
-    return [[name.removesuffix(".py"), *rest] for name, *rest in lines if name != "-m"]
+    return [
+        [name.removesuffix(".py"), *rest]
+        for name, *rest in lines
+        if name != "-m" and "/" not in name
+    ]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -79,24 +86,30 @@ def workspace(demo, tmp_path_factory):
     shutil.copytree(ROOT / "configs", root / "configs")
     shutil.copy(root / "runs/first/last.pt", root / "yolov8n.pt")
     shutil.copy(root / "photos/test0000.bmp", root / "photo.jpg")
+    make_video(root / "clip.mp4", [read_image(root / "photo.jpg")] * 3)
     rows = [f"photo.jpg,disc,{','.join(map(str, o.box))}\n" for o in objects if o.image == 0]
     (root / "boxes.csv").write_text("file,class,x1,y1,x2,y2\n" + "".join(rows))
     return root
 
 
-def test_the_examples_run(workspace, monkeypatch):
+def test_the_examples_run(workspace, monkeypatch, capsys):
     monkeypatch.chdir(workspace)
     shorter = {
         "train": ["--epochs", "4", "--batch_size", "4", "--val_split", "null"],
         "evaluate": ["--split", "test", "--severities", "3", "--resamples", "9"],
+        "calibrate": ["--copies", "100"],
     }
     scripts = [blocks(ROOT / "README.md", "sh")[1]]
-    for page in ("calibration", "recipes", "prediction", "audit"):
+    for page in ("calibration", "recipes", "prediction"):
         scripts.append(blocks(ROOT / f"docs/{page}.md", "sh")[0])
-    for name, *arguments in commands("".join(scripts)):
+    *guides, last = blocks(ROOT / "docs/guides.md", "sh")
+    for name, *arguments in commands("".join(scripts + guides)):
         if "--members" not in arguments:
             assert main([name, *arguments, *shorter.get(name, [])]) == 0, arguments
+    (report,) = commands(last)
     script = "\n".join(code for page in PAGES for code in blocks(page, "python"))
+    # This report is made in the process in which the forking page has listed its measure.
+    script += f"from yolov8_uq.commands.main import main\nexit(main({report}))"
     done = subprocess.run(
         [sys.executable, "-c", script],
         env={**os.environ, "PYTHONPATH": str(ROOT)},
@@ -105,3 +118,9 @@ def test_the_examples_run(workspace, monkeypatch):
     )
     assert done.returncode == 0, done.stderr
     assert "brier" in done.stdout
+    assert "Expected recall" in capsys.readouterr().out
+    assert pd.read_csv("runs/trusted/images.csv").expected_misses.gt(0).all()
+    assert pd.read_csv("runs/audit/issues.csv").probability.is_monotonic_decreasing
+    scores = pd.read_csv("runs/compared/results.csv").dropna(subset="value")
+    assert {"class_margin", "auroc_class_margin"} <= set(scores.metric)
+    assert "margin between two classes" in Path("runs/compared/report/index.html").read_text()

@@ -9,7 +9,7 @@ from yolov8_uq.structures import Detections
 from yolov8_uq.uncertainty.rules import FusionConfig
 from yolov8_uq.uncertainty.samplers import TTA, Ensemble, ExternalDetector, MCDropout, WeightDraws
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "TTA",
     "Detections",

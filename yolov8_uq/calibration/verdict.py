@@ -79,7 +79,7 @@ class Verdict:
             if not math.isnan(value)
         ]
         lines += [
-            f"Expected misses: {totals['misses']:.0f} objects",
+            f"Expected missed objects: {totals['misses']:.0f}",
             f"Unfamiliar images: {int(totals['unfamiliar'])} of {totals['images']} "
             f"({FALSE_ALARMS:.0%} by chance)",
         ]

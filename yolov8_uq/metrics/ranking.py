@@ -21,7 +21,7 @@ class Ranking:
         """The AUROC and the AUSE.
 
         AUROC is the chance that a wrong row is more uncertain than a right one. AUSE is the area
-        between two curves of the share of the total error that remains as rows are removed:
+        between two curves of the fraction of the total error that remains as rows are removed:
         by uncertainty, and by true error.
         """
         if uncertainty.isnan().any():

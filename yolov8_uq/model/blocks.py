@@ -12,7 +12,7 @@ from yolov8_uq.tuning import tuning
 
 M = TypeVar("M", bound=nn.Module)
 
-# From this share of a map's cells, convolving all of it is faster than gathering their patches.
+# From this fraction of a map's cells, convolving all of it is faster than gathering their patches.
 _DENSE_SHARE = 0.3
 
 

@@ -158,7 +158,7 @@ class DropoutSettings:
     site: tuple[str, ...] | str | None = None
     """Any of backbone, neck and head, or names of modules such as backbone.stride32."""
     p: float | None = None
-    """The share of activations to drop; 0 takes a model's dropout away."""
+    """The fraction of activations to drop; 0 takes a model's dropout away."""
     kind: str | None = None
     """What is dropped at once: element, channel or block."""
 

@@ -23,7 +23,7 @@ def edge_sides(boxes: Tensor) -> Tensor:
 
 
 def relative_variance(variance_px: Tensor, boxes: Tensor) -> Tensor:
-    """The mean of four edges' variances, each as a share of its side squared."""
+    """The mean of four edges' variances, each as a fraction of its side squared."""
     return (variance_px / edge_sides(boxes).clamp(min=1).square()).mean(-1)
 
 
