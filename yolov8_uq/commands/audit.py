@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
-from tqdm import tqdm
 
 from yolov8_uq.audit.issues import find_issues
 from yolov8_uq.audit.page import page
 from yolov8_uq.commands.arguments import parse
-from yolov8_uq.data.chunks import Chunks
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.loader import default_workers
 from yolov8_uq.errors import require
@@ -25,7 +23,7 @@ from yolov8_uq.seeding import seeded
 from yolov8_uq.settings import several
 from yolov8_uq.structures import Boxes, Detections
 from yolov8_uq.study.results import write_table
-from yolov8_uq.study.sources import Source, SourceConfig
+from yolov8_uq.study.sources import Source, SourceConfig, detect_all
 
 log = logging.getLogger(__name__)
 
@@ -62,12 +60,8 @@ def audit(config: AuditConfig, predictor: Predictor | None = None) -> pd.DataFra
 
 def detect(source: Source, dataset: Dataset, workers: int = 0) -> tuple[Detections, Boxes]:
     """The raw detections, and the boxes down to a very low score."""
-    chunks, cap, found, weak = Chunks(dataset), Caps.of(dataset.truth).per_image, [], []
-    for chunk in tqdm(chunks.load(workers=workers), "detecting", len(chunks), disable=None):
-        samples, ranked, _ = source.sample_chunk(chunk, cap)
-        found.append(source.config.fuse(samples))
-        weak.append(ranked)
-    return Detections.merge(found), Boxes.merge(weak)
+    found, weak, _ = detect_all(source, dataset, workers, Caps.of(dataset.truth).per_image)
+    return found, weak
 
 
 def _training_note(dataset: Dataset, checkpoints: list[Path]) -> str:

@@ -8,13 +8,11 @@ from pathlib import Path
 import pandas as pd
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from yolov8_uq.calibration import Calibration, Outcomes, fit_calibration
 from yolov8_uq.calibration.fitting import Fit
 from yolov8_uq.calibration.thresholds import choose_threshold
 from yolov8_uq.commands.arguments import parse
-from yolov8_uq.data.chunks import Chunks
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.degradations import WithCopies
 from yolov8_uq.data.loader import default_workers
@@ -29,7 +27,7 @@ from yolov8_uq.metrics.ranking import Ranking
 from yolov8_uq.predictor import Predictor
 from yolov8_uq.settings import several
 from yolov8_uq.structures import Context, Detections
-from yolov8_uq.study.sources import Source, SourceConfig
+from yolov8_uq.study.sources import Source, SourceConfig, detect_all
 
 log = logging.getLogger(__name__)
 
@@ -123,13 +121,9 @@ def detect_outcomes(
 ) -> tuple[Outcomes, Tensor]:
     """The outcomes of the classes that the data set labels, and [C] which classes those are."""
     dataset = WithCopies.of(dataset, copies, source.image_size)
-    chunks, parts, contexts = Chunks(dataset), [], []
-    for chunk in tqdm(chunks.load(workers=workers), "detecting", len(chunks), disable=None):
-        samples, _, context = source.sample_chunk(chunk, context=True)
-        parts.append(source.config.fuse(samples))
-        assert context
-        contexts.append(context)
-    found, (appearance, weak) = Detections.merge(parts), Context.merge(contexts)
+    found, _, context = detect_all(source, dataset, workers, context=True)
+    assert context
+    appearance, weak = context
     fault = torch.from_numpy(dataset.fault)
     labelled = _labelled_classes(dataset, found[(fault[found.image] == 0) & (found.scores > 0.25)])
     judgement, truth = Judgement.of(found[labelled[found.labels]], dataset), dataset.truth

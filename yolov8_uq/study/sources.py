@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from yolov8_uq.calibration.images import WEAK_SCORE
-from yolov8_uq.data.chunks import Chunk
+from yolov8_uq.data.chunks import Chunk, Chunks
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.data.letterbox import Letterbox
@@ -24,7 +25,7 @@ from yolov8_uq.predictor import (
     Sampled,
 )
 from yolov8_uq.settings import part_of, several
-from yolov8_uq.structures import Context, Samples
+from yolov8_uq.structures import Boxes, Context, Detections, Samples
 from yolov8_uq.uncertainty.fusion import fuse_by_label
 from yolov8_uq.uncertainty.methods import MethodConfig
 from yolov8_uq.uncertainty.samplers.appearance import appearance
@@ -97,6 +98,25 @@ class SourceConfig(PipelineConfig):
         )
         config = part_of(self, InferenceConfig)
         return ResultsFiles(several(self.detections), dataset, config, self.calibration)
+
+
+def detect_all(
+    source: Source,
+    dataset: Dataset,
+    workers: int,
+    map_boxes: int | None = None,
+    context: bool = False,
+) -> tuple[Detections, Boxes, Context | None]:
+    """The raw detections on a whole data set, and the rest of `Sampled` where it is asked for."""
+    chunks, found, ranked, contexts = Chunks(dataset), [], [], []
+    for chunk in tqdm(chunks.load(workers=workers), "detecting", len(chunks), disable=None):
+        sampled = source.sample_chunk(chunk, map_boxes, context)
+        found.append(source.config.fuse(sampled.samples))
+        ranked.append(sampled.ranked)
+        if sampled.context:
+            contexts.append(sampled.context)
+    merged = Context.merge(contexts) if context else None
+    return Detections.merge(found), Boxes.merge(ranked), merged
 
 
 def _read(file: Path, dataset: Dataset) -> Samples:
