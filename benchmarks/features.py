@@ -106,7 +106,7 @@ def features(study: Study) -> dict[str, Callable[[], object]]:
     def score(resamples: int) -> None:
         regions = true_regions(dataset, [None] * len(dataset.truth))
         bootstrap = Bootstrap(len(dataset), resamples)
-        scores = {method.name: score_method(method, regions, bootstrap, "hotcoco", [])}
+        scores = {method.name: score_method(method, regions, bootstrap)[0]}
         write_table(results_table(scores), study.folder / "results.csv")
         write_table(comparisons_table(scores), study.folder / "comparisons.csv")
         study.save()

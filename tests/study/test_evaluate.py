@@ -13,6 +13,7 @@ from yolov8_uq import Ensemble, ExternalDetector, InputError, Predictor, predict
 from yolov8_uq.data import chunks
 from yolov8_uq.data.corruptions import CLEAN
 from yolov8_uq.data.scenes import CLASSES
+from yolov8_uq.metrics.scores import SCORES
 from yolov8_uq.structures import Detections
 from yolov8_uq.study.config import StudyConfig, StudyMethod
 from yolov8_uq.study.evaluate import evaluate
@@ -242,3 +243,21 @@ def test_a_file_of_the_user_s_is_not_replaced(small):
     with pytest.raises(InputError, match=r"results\.csv: was not written by"):
         evaluate(small)
     assert [file.name for file in small.out.iterdir()] == ["results.csv"]
+
+
+def test_a_kept_method_gets_a_new_metric(small, members, monkeypatch):
+    def found(judgement, bootstrap):
+        return {"found": bootstrap.total(judgement.found.image) / bootstrap.images}
+
+    evaluate(replace(small, name="pair"))
+    monkeypatch.setattr("yolov8_uq.study.scoring.SCORES", [*SCORES, found])
+    results = evaluate(replace(small, name="alone", weights=members[0]))
+    scores = results.query("method == 'pair'").set_index("metric").value
+    assert scores["found"] == scores["detections_per_image"] > 0
+
+
+def test_a_data_set_may_be_named_by_its_folder_or_by_its_file(small, passes):
+    first = evaluate(small)
+    again = evaluate(replace(small, data=small.data / "annotations/instances_val.json"))
+    pd.testing.assert_frame_equal(again, first)
+    assert sum(passes) == 35

@@ -13,8 +13,9 @@ from tests.builders import find_blobs
 from yolov8_uq import TTA, ExternalDetector, InputError, Predictor
 from yolov8_uq.commands.calibrate import CalibrateConfig, calibrate
 from yolov8_uq.commands.main import main
+from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.scenes import CLASSES, write_scenes
-from yolov8_uq.study.config import StudyConfig
+from yolov8_uq.study.config import StudyConfig, StudyMethod
 from yolov8_uq.study.evaluate import evaluate
 
 
@@ -67,6 +68,28 @@ def test_a_results_file_has_pycocotools_map_and_empty_cells(data, tmp_path):
     )
     assert scores[["box_nll", "coverage_90", "pdq", "aleatoric_box", "auroc_dfl"]].isna().all()
     assert scores[["precision", "box_nll_size", "auroc_score", "aleatoric_class"]].notna().all()
+
+
+def test_a_results_file_needs_no_pixels(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(Dataset, "image", None)
+    config = StudyConfig(detections=results_file(data, "val", 0, tmp_path), data=data, out=tmp_path)
+    assert evaluate(replace(config, resamples=0)).set_index("metric").value["recall"] > 0.9
+
+
+def test_beside_a_network_a_results_file_is_scored_on_clean_images(data, tmp_path):
+    config = StudyConfig(
+        methods={"file": StudyMethod(detections=results_file(data, "val", 0, tmp_path))},
+        data=data,
+        out=tmp_path,
+        images=10,
+        corruptions="pixelate",
+        severities=1,
+        resamples=0,
+    )
+    blobs = Predictor(ExternalDetector(find_blobs, CLASSES, 96))
+    results = evaluate(config, predictors={"blobs": blobs})
+    assert results.groupby("method").severity.max().to_dict() == {"blobs": 1, "file": 0}
+    assert results.set_index(["method", "metric"]).value["file", "recall"].item() > 0.9
 
 
 def test_several_files_are_an_ensemble_that_can_be_calibrated(data, tmp_path):

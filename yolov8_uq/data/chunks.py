@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -24,20 +26,28 @@ class Chunk(NamedTuple):
     """Their original widths and heights. A large image is shrunk before it is corrupted."""
 
 
+@dataclass(frozen=True)
 class Chunks:
-    """Maps (condition, number) to a chunk of images, corrupted for a network of `image_size`.
+    """Maps (condition, number) to a chunk of images.
 
     Chunks follow from the data set alone, so ranks can share them out without padding and still
     form the batches that one process would. Each holds images of similar shape.
     """
 
-    def __init__(self, dataset: Dataset, image_size: int = 640) -> None:
-        self.dataset, self.image_size = dataset, image_size
-        sizes = dataset.sizes.numpy()
+    dataset: Dataset
+    image_size: int | None = 640
+    """That of the network for which images are corrupted. With None, no pixels are read."""
+
+    @cached_property
+    def indices(self) -> list[np.ndarray]:
+        sizes = self.dataset.sizes.numpy()
         order = np.argsort(sizes[:, 0] / sizes[:, 1], kind="stable")
         pixels = sizes[order].prod(1).clip(min=640**2)
         chunk = (pixels.cumsum() - pixels) // _CHUNK_PIXELS
-        self.indices = np.split(order, np.flatnonzero(np.diff(chunk)) + 1)
+        return np.split(order, np.flatnonzero(np.diff(chunk)) + 1)
+
+    def possible(self, conditions: list[Condition]) -> list[Condition]:
+        return conditions if self.image_size else [CLEAN]
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -46,13 +56,15 @@ class Chunks:
         return self.read(key[0], self.indices[key[1]].tolist())
 
     def read(self, condition: Condition, indices: list[int]) -> Chunk:
-        dataset = self.dataset
+        dataset, sizes = self.dataset, list(map(self.dataset.size, indices))
+        if self.image_size is None:
+            return Chunk(indices, [], sizes)
         # Corruptions draw from NumPy's one global generator, so only the decoding has threads.
         images = [
             corrupt(pixels, condition, dataset.name(index), self.image_size)
             for index, pixels in zip(indices, in_threads(dataset.image, indices), strict=True)
         ]
-        return Chunk(indices, images, [dataset.size(index) for index in indices])
+        return Chunk(indices, images, sizes)
 
     def load(
         self, keys: Iterable[tuple[Condition, int]] | None = None, workers: int = 0

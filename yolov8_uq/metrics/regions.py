@@ -21,7 +21,7 @@ class Regions(NamedTuple):
     rectangles: Tensor  # [rectangles, 4]
 
 
-def true_regions(dataset: Dataset, segmentations: Sequence[Any]) -> Regions:
+def true_regions(dataset: Dataset, segmentations: Sequence[Any] = ()) -> Regions:
     """Each row of the truth's mask where it has one, and else its box.
 
     A box has every pixel that holds a corner or lies between them, as PDQ's authors fill it.

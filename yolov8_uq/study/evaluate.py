@@ -1,22 +1,20 @@
 """The study: a grid of methods and conditions, sampled and then scored."""
 
 import logging
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from tqdm import tqdm
 
 from yolov8_uq.data.chunks import Chunks
-from yolov8_uq.data.corruptions import CLEAN, corrupted_size
+from yolov8_uq.data.corruptions import CLEAN
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.formats.coco import read_segmentations
 from yolov8_uq.data.loader import default_workers
@@ -27,30 +25,23 @@ from yolov8_uq.hardware import World, resolve_device
 from yolov8_uq.metrics.bootstrap import Bootstrap
 from yolov8_uq.metrics.coco_map import Caps
 from yolov8_uq.metrics.regions import true_regions
-from yolov8_uq.predictor import Predictor, needs_context
+from yolov8_uq.predictor import Predictor
 from yolov8_uq.process import reusing_freed_memory
 from yolov8_uq.provenance import record_run
 from yolov8_uq.settings import several
 from yolov8_uq.study.config import StudyConfig
 from yolov8_uq.study.results import comparisons_table, results_table, write_matches, write_table
-from yolov8_uq.study.sampling import choose_store, fill_stores
-from yolov8_uq.study.scoring import SavedScores, score_method
-from yolov8_uq.study.sources import Source
+from yolov8_uq.study.sampling import choose_store, fill_stores, store_identity
+from yolov8_uq.study.scoring import score_method
+from yolov8_uq.study.sources import Source, chunks_for
 from yolov8_uq.study.store import SampleStore
-from yolov8_uq.study.study import Method, Study, check_same_data, choose_images, images_digest
-from yolov8_uq.uncertainty.measures import MEASURES
-from yolov8_uq.uncertainty.samplers import ExternalDetector
+from yolov8_uq.study.study import Method, Study, choose_images, images_digest
 
 log = logging.getLogger(__name__)
 
-_MATCHES = "matches.parquet"
-_FILES = ("results.csv", "comparisons.csv", "study.json", "config.yaml", "environment.yaml")
-_DEFAULT_NAMES = {
-    "SinglePass": "single",
-    "MCDropout": "mc_dropout",
-    "WeightDraws": "weight_draws",
-    "ResultsFiles": "detections",
-}
+_TABLES = ("results.csv", "comparisons.csv", "matches.parquet")
+_FILES = (*_TABLES, "study.json", "config.yaml", "environment.yaml")
+_DEFAULT_NAMES = {"SinglePass": "single", "MCDropout": "mc_dropout", "WeightDraws": "weight_draws"}
 
 
 @reusing_freed_memory()
@@ -67,10 +58,9 @@ def evaluate(
     check_folder(config.out)
     is_run = (config.out / "last.pt").exists()
     require(not is_run, f"{config.out}: holds a training run; choose another out")
-    with claim(config.out, _MATCHES, *_FILES) if world.is_main else nullcontext():
+    with claim(config.out, *_FILES) if world.is_main else nullcontext():
         whole = config.dataset()
         subset = choose_images(whole, config.images)
-        check_same_data(config.out, config.data, config.split, subset)
         dataset = whole.select(subset) if subset else whole
         log.info("Scoring on %s", dataset.summary())
         digests = dataset.image_digests()
@@ -79,13 +69,13 @@ def evaluate(
             config.out, config.data, config.split, dataset, [], images_digest(digests), *choices
         )
         methods = {method.name: method for method in study.earlier_methods()}
-        new = _sample(
-            config, _sources(config, whole, subset, predictors or {}), study, digests, world
-        )
+        sources = _sources(config, whole, subset, predictors or {})
+        _check_calibrations({name: s for name, (s, _) in sources.items()}, dataset, digests)
+        new = _sample(config, sources, study, digests, world)
         if kept := [name for name in methods if name not in new]:
-            log.info("Keeping the results of %s", ", ".join(kept))
+            log.info("Keeping the stored samples of %s", ", ".join(kept))
         study = replace(study, methods=list((methods | new).values()))
-        return _score(config, study, _masks(config, study, whole), set(new), world)
+        return _score(config, study, _masks(config, study, whole), world)
 
 
 def _sources(
@@ -98,19 +88,16 @@ def _sources(
     configured = config.methods or config.has_own_method or not predictors
     sources: dict[str, tuple[Source, list[Path]]] = {}
     for name, pipeline in config.pipelines().items() if configured else ():
-        require(
-            not pipeline.detections or config.conditions() == [CLEAN],
-            "detections are of the images as they are; to corrupt them, use an ExternalDetector",
-        )
-        source = pipeline.source(whole)
-        if subset and not isinstance(source, Predictor):
-            numbers = torch.full((len(whole),), -1)
-            numbers[list(subset)] = torch.arange(len(subset))
-            samples = source.samples.renumbered(numbers)
-            source.samples = samples[samples.image >= 0]
-        kind = type(source.sampler if isinstance(source, Predictor) else source).__name__
-        checkpoints = [] if pipeline.detections else pipeline.checkpoints()
+        source = pipeline.source(whole, subset)
+        if isinstance(source, Predictor):
+            kind, checkpoints = type(source.sampler).__name__, pipeline.checkpoints()
+        else:
+            kind, checkpoints = "detections", []
         sources[name or _DEFAULT_NAMES.get(kind, kind.lower())] = source, checkpoints
+    require(
+        config.conditions() == [CLEAN] or predictors or any(c for _, c in sources.values()),
+        "detections are of the images as they are; to corrupt them, use an ExternalDetector",
+    )
     require(sources.keys().isdisjoint(predictors), "two methods have the same name")
     return sources | {name: (predictor, []) for name, predictor in predictors.items()}
 
@@ -122,37 +109,30 @@ def _sample(
     digests: list[str],
     world: World,
 ) -> dict[str, Method]:
-    dataset, known = study.dataset, study.scored(study.dataset)
-    conditions, largest = config.conditions(), int(dataset.sizes.max())
-    data = {name: known.with_classes(source.classes) for name, (source, _) in sources.items()}
-    _check_calibrations({name: source for name, (source, _) in sources.items()}, dataset, digests)
-    methods: dict[str, Method] = {}
-    by_size: dict[int, dict[SampleStore, Source]] = defaultdict(dict)
+    """Fill a store for each source. Those that need the same pixels share them."""
+    known, methods = study.scored(study.dataset), {}
+    sharing: dict[Chunks, dict[SampleStore, Source]] = defaultdict(dict)
     for name, (source, checkpoints) in sources.items():
-        if isinstance(source, Predictor):
-            count, aleatoric_source = source.sampler.count, source.sampler.aleatoric_source
-            size, _ = corrupted_size((largest, largest), source.image_size)
-        else:
-            count, aleatoric_source, size = source.samples.count, "none", largest
-        identity = _identity(name, source, dataset, digests)
-        identity |= {"corrupted_at": size} if size < largest else {}
-        chunks = Chunks(dataset, size)
+        dataset, chunks = known.with_classes(source.classes), chunks_for(source, study.dataset)
+        conditions = chunks.possible(config.conditions())
+        identity = store_identity(name, source, chunks, digests)
         choose = partial(choose_store, identity, source, chunks, conditions, config.out)
+        sampler = source.sampler if isinstance(source, Predictor) else source
         methods[name] = Method(
             name=name,
             store=world.from_main(choose),
-            dataset=data[name],
-            config=source.config,
+            dataset=dataset,
+            config=replace(source.config, image_size=source.image_size),
             calibration=source.calibration,
-            samples_per_image=count,
-            aleatoric_source=aleatoric_source,
+            samples_per_image=sampler.count,
+            aleatoric_source=sampler.aleatoric_source,
             checkpoints=tuple(str(file.absolute()) for file in checkpoints),
             conditions=conditions,
         )
-        by_size[size][methods[name].store] = source
+        sharing[chunks][methods[name].store] = source
     workers = default_workers(world.device) if config.workers is None else config.workers
-    for size, stores in by_size.items():
-        fill_stores(stores, Chunks(dataset, size), conditions, world, workers)
+    for chunks, stores in sharing.items():
+        fill_stores(stores, chunks, chunks.possible(config.conditions()), world, workers)
     return methods
 
 
@@ -168,53 +148,27 @@ def _check_calibrations(sources: dict[str, Source], dataset: Dataset, digests: l
         )
 
 
-def _identity(name: str, source: Source, dataset: Dataset, digests: list[str]) -> dict[str, Any]:
-    """All that decides the samples. Labels do not, so correcting them costs no network pass."""
-    config = source.config
-    identity = source.identity | {
-        "confidence": config.fusion_confidence(source.calibration),
-        "max_boxes": config.max_boxes or Caps.of(dataset.truth).per_image,
-        "images": digests,
-        "names": [dataset.name(index) for index in range(len(dataset))],
-    }
-    identity |= {"white_level": dataset.white_level} if dataset.white_level else {}
-    identity |= {"context": True} if needs_context(source.calibration) else {}
-    if not isinstance(source, Predictor):
-        return identity | {"files": source.digests, "ids": [dataset.category_ids, *dataset.ids]}
-    if any(isinstance(module, ExternalDetector) for module in source.sampler.modules()):
-        identity["method"] = name  # Two functions can have one name.
-    return identity | {
-        "seed": config.seed,
-        "dtype": str(source.dtype),
-        "corruptions": metadata.version("imagecorruptions-imaug"),
-    }
-
-
 def _masks(config: StudyConfig, study: Study, whole: Dataset) -> list[Any]:
     """For each object that is scored, the mask that PDQ takes, or None."""
-    masks = read_segmentations(whole) if config.pdq_truth == "masks" else [None] * len(whole.truth)
+    if config.pdq_truth == "boxes":
+        return []
+    masks = read_segmentations(whole)
     numbered = replace(whole, origins=np.arange(len(masks)))
     chosen = numbered.select(study.image_subset) if study.image_subset else numbered
     return [masks[row] for row in study.scored(chosen).origins]
 
 
-def _score(
-    config: StudyConfig, study: Study, masks: list[Any], new: set[str], world: World
-) -> pd.DataFrame:
-    dataset = study.dataset
+def _score(config: StudyConfig, study: Study, masks: list[Any], world: World) -> pd.DataFrame:
+    """Kept methods are scored again too, so that all rows come from the same labels and code."""
+    dataset, mine = study.dataset, study.methods[world.rank :: world.size]
     regions = true_regions(study.scored(dataset), masks)
     bootstrap = Bootstrap(len(dataset), config.resamples)
-    labels = dataset.fingerprint(), study.unknown_classes, study.class_subset
-    saved = SavedScores(config.out, (*labels, config.resamples, config.pdq_truth, *MEASURES))
-    own, has_matches = {}, (config.out / _MATCHES).is_file()
-    mine = study.methods[world.rank :: world.size]
-    for method in tqdm(mine, "scoring", unit="method", disable=not world.is_main):
-        earlier = saved.load(method) if has_matches and method.name not in new else None
-        rows: list[Any] = []
-        result = earlier or score_method(method, regions, bootstrap, config.map_backend, rows)
-        own[method.name] = result, rows
-    gathered = {name: result for of_rank in world.gather(own) for name, result in of_rank.items()}
-    scores = {method.name: gathered[method.name][0] for method in study.methods}
+    own = {
+        method.name: score_method(method, regions, bootstrap, config.map_backend)
+        for method in tqdm(mine, "scoring", unit="method", disable=not world.is_main)
+    }
+    scored = ChainMap(*world.gather(own))
+    scores = {method.name: scored[method.name][0] for method in study.methods}
     if study.class_subset:  # A calibration expects the misses of all classes together.
         for estimates in (e for conditions in scores.values() for e in conditions.values()):
             estimates.pop("expected_recall", None)
@@ -223,9 +177,7 @@ def _score(
     if world.is_main:
         write_table(results, config.out / "results.csv")
         write_table(comparisons_table(scores), config.out / "comparisons.csv")
-        write_matches(config.out / _MATCHES, {name: gathered[name][1] for name in scores})
-        for method in study.methods:
-            saved.save(method, scores[method.name])
+        write_matches(config.out / "matches.parquet", [m for n in scores for m in scored[n][1]])
         study.save()
         record_run(
             config.out,

@@ -99,12 +99,10 @@ def match_rows(method: str, condition: Condition, judgement: Judgement) -> pa.Bu
     return stream.getvalue()
 
 
-def write_matches(file: Path, methods: dict[str, list[pa.Buffer]]) -> None:
-    """A method without new rows keeps those that it has in `file`."""
-    parts = [(part, name) for name, new in methods.items() for part in new or [file]]
-    with atomic_write(file) as out, pq.ParquetWriter(out, pq.read_schema(parts[0][0])) as writer:
-        for part, name in parts:
-            writer.write_table(pq.read_table(part, filters=[("method", "==", name)]))
+def write_matches(file: Path, parts: list[pa.Buffer]) -> None:
+    with atomic_write(file) as out, pq.ParquetWriter(out, pq.read_schema(parts[0])) as writer:
+        for part in parts:
+            writer.write_table(pq.read_table(part))
 
 
 def write_table(table: pd.DataFrame, file: Path) -> None:

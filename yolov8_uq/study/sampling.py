@@ -6,6 +6,7 @@ import shutil
 import timeit
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from itertools import count, product
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from yolov8_uq.predictor import Predictor, needs_context
 from yolov8_uq.structures import Boxes
 from yolov8_uq.study.sources import Source
 from yolov8_uq.study.store import SampleStore
+from yolov8_uq.uncertainty.samplers import ExternalDetector
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,27 @@ _MOST_EDITS = 100
 Unit = tuple[Condition, int]
 """A condition and the number of a chunk."""
 Job = tuple[SampleStore, Unit, Chunk]
+
+
+def store_identity(name: str, source: Source, chunks: Chunks, digests: list[str]) -> dict[str, Any]:
+    """All that decides the samples. Labels do not, so correcting them costs no network pass."""
+    config, dataset = source.config, chunks.dataset
+    identity = source.identity | {
+        "confidence": config.fusion_confidence(source.calibration),
+        "max_boxes": config.max_boxes or _map_boxes(chunks),
+        "images": digests,
+        "names": [dataset.name(index) for index in range(len(dataset))],
+    }
+    identity |= {"white_level": dataset.white_level} if dataset.white_level else {}
+    identity |= {"context": True} if needs_context(source.calibration) else {}
+    if not isinstance(source, Predictor):
+        return identity | {"files": source.digests, "ids": [dataset.category_ids, *dataset.ids]}
+    if any(isinstance(module, ExternalDetector) for module in source.sampler.modules()):
+        identity["method"] = name  # Two functions can have one name.
+    if chunks.image_size != dataset.sizes.max():
+        identity["corrupted_at"] = chunks.image_size
+    version = metadata.version("imagecorruptions-imaug")
+    return identity | {"seed": config.seed, "dtype": str(source.dtype), "corruptions": version}
 
 
 def choose_store(
@@ -45,9 +68,8 @@ def choose_store(
     """
 
     def store(edit: int) -> SampleStore:
-        return SampleStore.named_after(
-            identity | ({"edit": edit} if edit else {}), out, len(chunks)
-        )
+        own = identity | ({"edit": edit} if edit else {})
+        return SampleStore.named_after(own, out, len(chunks))
 
     used = [own for own in map(store, range(_MOST_EDITS)) if own.has(CLEAN, 0)]
     for own in reversed(used):
@@ -68,12 +90,9 @@ def _is_current(store: SampleStore, source: Source, chunks: Chunks, condition: C
     images = torch.from_numpy(chunks.indices[chunk])
     boxes = stored[0].image.bincount(minlength=len(chunks.dataset))[images]
     images = images[boxes.argsort(descending=True, stable=True)[:_CHECKED_IMAGES]]
-    fresh = source.sample_chunk(
-        chunks.read(condition, images.tolist()),
-        _map_boxes(chunks),
-        needs_context(source.calibration),
-    )
-    exact = not isinstance(source, Predictor) or source.dtype == torch.float32
+    again = chunks.read(condition, images.tolist())
+    fresh = source.sample_chunk(again, _map_boxes(chunks), needs_context(source.calibration))
+    exact = source.dtype == torch.float32
     return all(
         _agree(old[torch.isin(old.image, images)], new, *((1e-3, 0.02) if exact else (0.1, 0.2)))
         for old, new in zip(stored, (fresh.samples, fresh.ranked), strict=True)
@@ -136,8 +155,7 @@ def fill_stores(
 def _jobs(sources: dict[SampleStore, Source], unit: Unit, chunk: Chunk) -> Iterator[Job]:
     for store, source in sources.items():
         if not store.has(*unit):
-            ready = source.prepare_chunk(chunk) if isinstance(source, Predictor) else chunk
-            yield store, unit, ready
+            yield store, unit, source.prepare_chunk(chunk)
 
 
 def _fill(sources: dict[SampleStore, Source], jobs: Iterator[Job], map_boxes: int) -> None:

@@ -1,14 +1,11 @@
 """The consumer: from the store to every score of a method, with its bootstrap."""
 
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
-import numpy as np
+import pyarrow as pa
 import torch
 
 from yolov8_uq.data.corruptions import CLEAN, Condition
-from yolov8_uq.files import atomic_write
 from yolov8_uq.metrics.average_precision import resampled_map
 from yolov8_uq.metrics.bootstrap import Bootstrap
 from yolov8_uq.metrics.coco_map import Backend, coco_map
@@ -17,7 +14,6 @@ from yolov8_uq.metrics.regions import Regions
 from yolov8_uq.metrics.scores import SCORES, Scores
 from yolov8_uq.metrics.shift import Cohort, robustness, shift_detection
 from yolov8_uq.process import reusing_freed_memory
-from yolov8_uq.seeding import derive_seed
 from yolov8_uq.structures import MissingFieldError
 from yolov8_uq.study.results import match_rows
 from yolov8_uq.study.study import Method
@@ -29,12 +25,12 @@ BENCHMARK_MEAN = Condition("benchmark", 0)
 
 @reusing_freed_memory()
 def score_method(
-    method: Method, regions: Regions, bootstrap: Bootstrap, backend: Backend, matches: list[Any]
-) -> dict[Condition, Scores]:
-    """Clean images come first, and severities in order. Each condition adds to `matches`."""
+    method: Method, regions: Regions, bootstrap: Bootstrap, backend: Backend = "hotcoco"
+) -> tuple[dict[Condition, Scores], list[pa.Buffer]]:
+    """Each condition's scores and `match_rows`. Clean images come first, then rising severities."""
     dataset, conditions, clean = method.dataset, method.conditions, method.judge(CLEAN)
     cohorts = {condition.corruption: Cohort(clean) for condition in conditions}
-    results: dict[Condition, Scores] = {}
+    results, matches = dict[Condition, Scores](), []
     for condition in conditions:
         judgement = clean if condition == CLEAN else method.judge(condition)
         matches.append(match_rows(method.name, condition, judgement))
@@ -50,43 +46,7 @@ def score_method(
             scores |= shift_detection(clean, judgement, bootstrap)
     if summary := robustness(results):
         results[BENCHMARK_MEAN] = summary
-    return results
-
-
-class SavedScores:
-    """Each method's resampled scores, so that it can be compared with methods that come later."""
-
-    def __init__(self, study: Path, protocol: object) -> None:
-        """`protocol` is whatever else decides the scores, such as the labels."""
-        self.folder, self.protocol = study / "scores", protocol
-
-    def save(self, method: Method, scores: dict[Condition, Scores]) -> None:
-        arrays: dict[str, Any] = {
-            f"{condition.corruption} {condition.severity} {name}": estimate.numpy()
-            for condition, estimates in scores.items()
-            for name, estimate in estimates.items()
-        }
-        with atomic_write(self._file(method)) as file:
-            np.savez(file, key=self._key(method), names=list(arrays), values=list(arrays.values()))
-
-    def load(self, method: Method) -> dict[Condition, Scores] | None:
-        if not self._file(method).is_file():
-            return None
-        with np.load(self._file(method)) as saved:
-            if saved["key"] != self._key(method):
-                return None
-            scores: dict[Condition, Scores] = {}
-            for entry, estimate in zip(saved["names"].tolist(), saved["values"], strict=True):
-                corruption, severity, name = entry.split(" ", 2)
-                condition = Condition(corruption, int(severity))
-                scores.setdefault(condition, {})[name] = torch.from_numpy(estimate)
-        return scores
-
-    def _key(self, method: Method) -> str:
-        return repr((self.protocol, method.store.folder.name, method.conditions))
-
-    def _file(self, method: Method) -> Path:
-        return self.folder / f"{derive_seed(method.name):016x}.npz"
+    return results, matches
 
 
 def _accuracy(

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from yolov8_uq.calibration.images import WEAK_SCORE
 from yolov8_uq.data.chunks import Chunk, Chunks
+from yolov8_uq.data.corruptions import corrupted_size
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.data.letterbox import Letterbox
@@ -19,11 +20,7 @@ from yolov8_uq.errors import InputError, require
 from yolov8_uq.files import file_digest
 from yolov8_uq.hardware import in_threads
 from yolov8_uq.inference import InferenceConfig
-from yolov8_uq.predictor import (
-    PipelineConfig,
-    Predictor,
-    Sampled,
-)
+from yolov8_uq.predictor import PipelineConfig, Predictor, Sampled
 from yolov8_uq.settings import part_of, several
 from yolov8_uq.structures import Boxes, Context, Detections, Samples
 from yolov8_uq.uncertainty.fusion import fuse_by_label
@@ -36,26 +33,31 @@ log = logging.getLogger(__name__)
 class ResultsFiles:
     """Stands in for a predictor. Each file is one sample, and its boxes are taken as they are."""
 
-    def __init__(
-        self,
-        files: Sequence[Path],
-        dataset: Dataset,
-        config: InferenceConfig,
-        calibration: Path | None = None,
-    ) -> None:
-        self.classes, self.image_size = dataset.classes, 640
-        self.samples = Samples.merge([Samples.join([_read(file, dataset) for file in files])])
+    image_size, dtype, aleatoric_source = 640, torch.float32, "none"
+
+    def __init__(self, config: "SourceConfig", whole: Dataset, subset: Sequence[int]) -> None:
+        files, settings = several(config.detections), part_of(config, InferenceConfig)
+        self.dataset, self.classes = whole.select(subset) if subset else whole, whole.classes
+        self.samples, self.count = Samples.join([_read(file, whole) for file in files]), len(files)
         self.digests = list(map(file_digest, files))
         require(len(set(self.digests)) == len(files), "a detections file is given twice")
-        self.identity = {"sampler": f"{len(files)} results files"} | config.fusion_identity()
-        self.config, self.calibration = config.with_calibration(calibration, self.identity)
+        self.identity = {"sampler": f"{len(files)} results files"} | settings.fusion_identity()
+        self.config, self.calibration = settings.with_calibration(config.calibration, self.identity)
+        rows = self.samples.image.argsort(stable=True)
+        by_image = rows.split(self.samples.image.bincount(minlength=len(whole)).tolist())
+        self._rows = [by_image[index] for index in subset or range(len(whole))]
         log.info("Using %d sample%s of each image", len(files), "s" * (len(files) > 1))
+
+    def prepare_chunk(self, chunk: Chunk) -> Chunk:
+        return chunk
 
     def sample_chunk(
         self, chunk: Chunk, map_boxes: int | None = None, context: bool = False
     ) -> Sampled:
-        config, samples = self.config, self.samples
-        samples = samples[torch.isin(samples.image, torch.tensor(chunk.indices))]
+        config, indices = self.config, sorted(chunk.indices)
+        rows = [self._rows[index] for index in indices]
+        image = torch.tensor(indices).repeat_interleave(torch.tensor(list(map(len, rows))))
+        samples = replace(self.samples[torch.cat(rows)], image=image)
         ranked = samples if map_boxes else samples[:0]
         return Sampled(
             samples[samples.scores > config.sample_threshold(self.calibration)],
@@ -65,12 +67,18 @@ class ResultsFiles:
 
     def _context(self, chunk: Chunk, samples: Samples) -> Context:
         fits = (Letterbox.fit(size, self.image_size) for size in chunk.sizes)
-        looks = appearance({}, in_threads(Letterbox.apply, fits, chunk.images))
+        images = in_threads(Letterbox.apply, fits, in_threads(self.dataset.image, chunk.indices))
         weak = self.config.fuse_weak(samples[samples.scores > WEAK_SCORE])
-        return Context(looks.renumbered(torch.tensor(chunk.indices)), weak)
+        return Context(appearance({}, images).renumbered(torch.tensor(chunk.indices)), weak)
 
 
 Source = Predictor | ResultsFiles
+
+
+def chunks_for(source: Source, dataset: Dataset) -> Chunks:
+    """Equal for sources that need the same pixels. Results files need none."""
+    side, _ = corrupted_size((int(dataset.sizes.max()),) * 2, source.image_size)
+    return Chunks(dataset, side if isinstance(source, Predictor) else None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,15 +97,15 @@ class SourceConfig(PipelineConfig):
     def dataset(self) -> Dataset:
         return load_dataset(self.data, self.split, self.white_level)
 
-    def source(self, dataset: Dataset) -> Source:
+    def source(self, dataset: Dataset, subset: Sequence[int] = ()) -> Source:
+        """For the images `subset` of `dataset`, by default all."""
         if not self.detections:
             return self.predictor()
         require(
             part_of(self, MethodConfig) == MethodConfig(calibration=self.calibration),
             "detections takes the place of a network; leave out weights, dropout, samples and tta",
         )
-        config = part_of(self, InferenceConfig)
-        return ResultsFiles(several(self.detections), dataset, config, self.calibration)
+        return ResultsFiles(self, dataset, subset)
 
 
 def detect_all(
@@ -108,7 +116,7 @@ def detect_all(
     context: bool = False,
 ) -> tuple[Detections, Boxes, Context | None]:
     """The raw detections on a whole data set, and the rest of `Sampled` where it is asked for."""
-    chunks, found, ranked, contexts = Chunks(dataset), [], [], []
+    chunks, found, ranked, contexts = chunks_for(source, dataset), [], [], []
     for chunk in tqdm(chunks.load(workers=workers), "detecting", len(chunks), disable=None):
         sampled = source.sample_chunk(chunk, map_boxes, context)
         found.append(source.config.fuse(sampled.samples))

@@ -130,34 +130,29 @@ class Study:
         return replace(study, methods=[_method(m, folder, scored) for m in index["methods"]])
 
     def earlier_methods(self) -> list[Method]:
-        """The methods that the folder already holds, if their samples are of these images."""
+        """The methods that the folder already holds, if their samples are of these images.
+
+        A study may gain methods and conditions, but scores on other data belong elsewhere.
+        """
         if not (index := _read_index(self.folder)):
             return []
-        if index["images"]:
-            same = (index["images"], index["white_level"]) == (
-                self.images,
-                self.dataset.white_level,
-            )
-        else:
-            same = index["fingerprint"] == self.dataset.fingerprint()
+        scored, subset = Path(index["data"]), tuple(index["image_subset"])
+        same_labels = index["fingerprint"] == self.dataset.fingerprint()
+        pixels = self.images, self.dataset.white_level
+        same = (index["images"], index["white_level"]) == pixels if index["images"] else same_labels
+        same_place = not scored.exists() or scored.resolve() == self.data.resolve()  # It may move.
+        same_split = (index["split"], subset) == (self.split, self.image_subset)
+        some = f"{len(subset)} images of " if subset else ""
+        require(
+            (same and same_labels) or (same_place and same_split),
+            f"{self.folder}: holds the scores on {some}split {index['split']!r} of {scored}; "
+            "choose another out",
+        )
         if not same:
             names = ", ".join(entry["name"] for entry in index["methods"])
             log.warning("The images have changed, so the earlier results no longer hold: %s", names)
         known = self.scored(self.dataset)
         return [_method(entry, self.folder, known) for entry in index["methods"] if same]
-
-
-def check_same_data(folder: Path, data: Path, split: str, image_subset: tuple[int, ...]) -> None:
-    """A study may gain methods and conditions, but scores on other images belong elsewhere."""
-    if index := _read_index(folder):
-        scored = Path(index["data"])
-        same_data = not scored.exists() or scored.resolve() == data.resolve()  # It may move.
-        some = f"{len(index['image_subset'])} images of " if index["image_subset"] else ""
-        require(
-            same_data and (index["split"], tuple(index["image_subset"])) == (split, image_subset),
-            f"{folder}: holds the scores on {some}split {index['split']!r} of {scored}; "
-            "choose another out",
-        )
 
 
 def choose_images(dataset: Dataset, images: int | Path | None) -> tuple[int, ...]:

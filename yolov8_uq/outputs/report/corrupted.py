@@ -15,11 +15,12 @@ _KEYS = "^(method|corruption|severity)$"
 
 def examples(report: ReportData) -> Iterator[ReportItem]:
     dataset = report.study.dataset
+    size = max(method.config.image_size or 0 for method in report.study.methods)
     pictures = {"Clean": dataset.image(0)}
     for name in report.corruptions:
         run = sorted(c for c in report.study.conditions if c.corruption == name)
         title = f"{label(name)} at severity {(middle := run[len(run) // 2]).severity}"
-        pictures[title] = corrupt(dataset.image(0), middle, dataset.name(0))
+        pictures[title] = corrupt(dataset.image(0), middle, dataset.name(0), size)
     if report.corruptions:
         caption = "One image under each corruption, at the study's middle severity (thesis 4.3)."
         yield ReportItem("corruptions", "The corruptions", caption, gallery(pictures))

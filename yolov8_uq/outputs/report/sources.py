@@ -53,9 +53,9 @@ class ReportData:
             return stored
         log.info("Scoring %s for this report; run evaluate again to keep it", ", ".join(new))
         methods = self.study.methods
-        regions = true_regions(methods[0].dataset, [None] * len(methods[0].dataset.truth))
+        regions = true_regions(methods[0].dataset)
         bootstrap = Bootstrap(len(self.study.dataset))
-        scores = {m.name: score_method(m, regions, bootstrap, "hotcoco", []) for m in methods}
+        scores = {m.name: score_method(m, regions, bootstrap)[0] for m in methods}
         fresh = results_table(scores), comparisons_table(scores)
         theirs = (t[t.metric.str.contains("|".join(map(re.escape, new)))] for t in fresh)
         pairs = zip(stored, theirs, strict=True)
