@@ -19,6 +19,7 @@ from benchmarks.clustering import SAMPLES, Scene, long_tailed, sampled_boxes
 from benchmarks.timing import Table, command_line, peak_megabytes, seconds
 from tests.builders import blotches
 from yolov8_uq.calibration import Outcomes, fit_calibration
+from yolov8_uq.commands.report import ReportConfig, write_report
 from yolov8_uq.data.chunks import Chunks
 from yolov8_uq.data.corruptions import CLEAN, CORRUPTIONS, Condition, corrupt
 from yolov8_uq.data.formats import load_dataset
@@ -26,7 +27,6 @@ from yolov8_uq.inference import InferenceConfig
 from yolov8_uq.metrics.bootstrap import Bootstrap
 from yolov8_uq.metrics.regions import true_regions
 from yolov8_uq.ops.boxes import edge_sides, to_corner_and_size
-from yolov8_uq.outputs.report import ReportConfig, write_report
 from yolov8_uq.predictor import Sampled
 from yolov8_uq.structures import Boxes, Samples
 from yolov8_uq.study.results import comparisons_table, results_table, write_table
@@ -113,7 +113,7 @@ def features(study: Study) -> dict[str, Callable[[], object]]:
 
     def fuse(rule: str) -> object:
         config = replace(method.config, fusion=replace(method.config.fusion, rule=rule))
-        return [config.fuse(samples) for samples in method.store.samples(CLEAN)]
+        return method.store.apply(config.fuse, CLEAN)
 
     def calibrate() -> None:
         judgement, images = method.judge(CLEAN), torch.arange(len(dataset))

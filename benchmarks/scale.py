@@ -19,7 +19,7 @@ from PIL import Image
 
 from yolov8_uq.data.augment import AugmentConfig
 from yolov8_uq.data.formats import load_dataset
-from yolov8_uq.data.loader import Batch, TrainingBatches, in_workers
+from yolov8_uq.data.loader import Batch, TrainingBatches, Workers
 from yolov8_uq.hardware import World
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.model.spec import ModelSpec
@@ -73,7 +73,7 @@ def start_up(path: Path) -> TrainingBatches:
 
 
 def worker_memory(batches: TrainingBatches) -> None:
-    stream = in_workers(batches, ((step, 0) for step in range(601)), workers=1)
+    stream = iter(Workers(batches, ((step, 0) for step in range(601)), count=1))
     for steps in (100, 250, 250):
         sum(1 for _ in islice(stream, steps))
         private = max(child.memory_full_info().uss for child in psutil.Process().children())

@@ -17,9 +17,9 @@ from yolov8_uq.commands.audit import AuditConfig
 from yolov8_uq.commands.calibrate import CalibrateConfig
 from yolov8_uq.commands.main import main
 from yolov8_uq.commands.predict import PredictConfig
+from yolov8_uq.commands.report import ReportConfig
 from yolov8_uq.data.images import read_image
 from yolov8_uq.data.scenes import write_scenes
-from yolov8_uq.outputs.report import ReportConfig
 from yolov8_uq.study.config import StudyConfig
 from yolov8_uq.training.config import TrainConfig
 

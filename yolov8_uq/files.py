@@ -23,7 +23,10 @@ def atomic_path(path: Path, suffix: str = "") -> Iterator[Path]:
         yield partial
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
-        _guard(path, partial)
+        for folder in path.parents if guards else ():
+            if guard := guards.get(folder.resolve()):
+                guard(path.relative_to(folder).as_posix(), partial)
+                break
         partial.replace(path)
     except OSError as error:
         if error.errno and not error.filename:  # A full disk names no file by itself.
@@ -31,13 +34,6 @@ def atomic_path(path: Path, suffix: str = "") -> Iterator[Path]:
         raise
     finally:
         partial.unlink(missing_ok=True)
-
-
-def _guard(path: Path, contents: Path) -> None:
-    for folder in path.parents if guards else ():
-        if guard := guards.get(folder.resolve()):
-            return guard(path.relative_to(folder).as_posix(), contents)
-    return None
 
 
 @contextmanager

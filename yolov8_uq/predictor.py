@@ -218,9 +218,8 @@ class Predictor:
             with recording(None if looks is None else self.sampler, inputs) as maps:
                 found = self.sampler(inputs, min_score, [image.seed for image in batch])
             if looks is not None:
-                looks.append(
-                    appearance(maps, pixels).renumbered(torch.tensor(indices, device="cpu"))
-                )
+                numbers = torch.tensor(indices, device="cpu")
+                looks.append(appearance(maps, pixels).renumbered(numbers))
                 found = with_embedding(found, maps, self.config.sample_threshold(self.calibration))
             parts.append(_to_original(found, indices, [image.fit for image in batch]))
             if sum(map(len, parts)) > tuning(self.device).candidates:

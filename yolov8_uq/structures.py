@@ -13,7 +13,7 @@ anchor's stride) where both units are near.
 import math
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, field, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import torch
@@ -23,12 +23,10 @@ from yolov8_uq.ops.rows import Rows
 from yolov8_uq.tuning import upload
 
 if TYPE_CHECKING:
-    import pandas as pd
+    from pandas import DataFrame
     from PIL.Image import Image
 
     from yolov8_uq.data.images import ImageSource
-
-_PRINTED_ROWS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +35,9 @@ class ImageRows(Rows):
 
     image: Tensor  # [N] which image
 
-    def image_slices(self, start: int, stop: int) -> list[slice]:
-        """The rows of each image from `start` up to `stop`; an image without any has none."""
-        images = torch.arange(start, stop + 1, device=self.image.device)
-        return [slice(*ends) for ends in pairwise(torch.searchsorted(self.image, images).tolist())]
-
     def by_image(self, start: int, stop: int) -> list[Self]:
-        """The rows at `image_slices`, which must cover them all."""
-        sizes = [rows.stop - rows.start for rows in self.image_slices(start, stop)]
+        """The rows of each image from `start` up to `stop`, which must cover them all."""
+        sizes = (self.image - start).bincount(minlength=stop - start).tolist()
         columns = {name: values.split(sizes) for name, values in self.tensors().items()}
         return [replace(self, **{n: c[i] for n, c in columns.items()}) for i in range(len(sizes))]
 
@@ -265,45 +258,25 @@ class Detections(OpenBoxes):
         return [self.classes[i] if self.classes else str(i) for i in self.labels.tolist()]
 
     def __repr__(self) -> str:
-        lines = [f"{type(self).__name__}: {len(self)} box{'es' * (len(self) != 1)}"]
-        if len(self):
-            table = self[:_PRINTED_ROWS].to_dataframe().dropna(axis=1, how="all")
-            boxes = table[["class", "x1", "y1", "x2", "y2"]].round().convert_dtypes()
-            table = boxes.join(table.loc[:, "score":"x1"].drop(columns=["support", "x1"]))
-            lines.append(table.to_string(float_format="%.3f"))
-        return "\n".join(lines + ["..."] * (len(self) > _PRINTED_ROWS))
+        return _views().text(self)
 
-    def to_dataframe(self) -> "pd.DataFrame":
+    def to_dataframe(self) -> "DataFrame":
         """One row for each box, with the columns of `detections.csv`."""
-        import pandas as pd
-
-        from yolov8_uq.outputs.writers import box_columns
-
-        columns = {name: v.numpy() for name, v in box_columns(self.to("cpu")).items()}
-        return pd.DataFrame({"class": pd.Series(self.names, dtype=str), **columns})
+        return _views().dataframe(self)
 
     def to_supervision(self) -> Any:
         """A `supervision.Detections`, with the uncertainty in its `data`."""
-        import supervision
-
-        table = self.to_dataframe().drop(columns=["x1", "y1", "x2", "y2", "score"])
-        table = table.rename(columns={"class": "class_name", "confidence": "raw_score"})
-        return supervision.Detections(
-            xyxy=self.boxes.numpy(force=True).copy(),
-            confidence=self.scores.numpy(force=True).copy(),
-            class_id=self.labels.numpy(force=True).copy(),
-            data={name: column.to_numpy(copy=True) for name, column in table.items()},
-        )
+        return _views().for_supervision(self)
 
     def draw(self, image: "ImageSource") -> "Image":
         """The picture that `predict` makes of these boxes on `image`."""
-        from yolov8_uq.data.images import read_image
-        from yolov8_uq.outputs.images import footer
-        from yolov8_uq.outputs.pictures import draw
+        return _views().picture(self, image)
 
-        found, sampled = self.to("cpu"), bool(self.epistemic_cov.any())
-        classes = self.classes or [""] * self.class_count
-        return draw(read_image(image), found, classes, epistemic=sampled, footer=footer(found))
+
+def _views() -> Any:
+    from yolov8_uq.outputs import views  # late, because it is a higher layer and needs pandas
+
+    return views
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)

@@ -9,6 +9,7 @@ import pytest
 from tests.data.test_formats import DOG, VOC, write
 from yolov8_uq import InputError
 from yolov8_uq.data.formats import load_dataset, load_for_training
+from yolov8_uq.data.scenes import write_scenes
 
 CAT_LINE, DOG_LINE = "0 0.4 0.5 0.4 0.6", "1 0.4 0.5 0.4 0.6"
 CAT_XML, DOG_XML = VOC.format("cat"), VOC.format("dog")
@@ -181,6 +182,12 @@ def test_a_path_that_exists_as_written_is_the_one_that_is_read(tmp_path):
 def test_the_summary_says_what_was_mended_or_left_out(root, files, notes):
     summary = load_dataset(write(root, files), "train").summary()
     assert [note for note in notes if note not in summary] == []
+
+
+def test_the_images_of_a_split_with_any_name_are_not_reported_as_left_out(tmp_path):
+    for split in ("val", "calibration", "night"):
+        write_scenes(tmp_path, split, 2)
+    assert [load_dataset(tmp_path, split).notes for split in ("val", "night")] == [(), ()]
 
 
 def test_labels_beside_their_images_are_found_in_a_folder_named_images(tmp_path):

@@ -10,7 +10,7 @@ from yolov8_uq import InputError
 from yolov8_uq.data.augment import AugmentConfig, Example, augment
 from yolov8_uq.data.dataset import Dataset, Object, Record
 from yolov8_uq.data.letterbox import GREY
-from yolov8_uq.data.loader import TrainingBatches, Workers, in_workers
+from yolov8_uq.data.loader import TrainingBatches, Workers
 
 SAME_COLOURS = AugmentConfig(hue=0, saturation=0, value=0, pixel=0, mosaic_off_epochs=1)
 
@@ -71,7 +71,7 @@ def test_colour_changes_keep_red_red_and_repeat_with_the_seed():
 
 
 def test_mosaic_is_off_for_the_last_epochs_also_in_workers(batches):
-    loaded = list(in_workers(batches, [(step, 0) for step in range(6)], workers=2))
+    loaded = list(Workers(batches, [(step, 0) for step in range(6)], count=2))
     counts = [max(len(reds(image)) for image in batch.pixels) for batch in loaded]
     assert min(counts[:4]) > 1
     assert counts[4:] == [1, 1]
@@ -101,7 +101,7 @@ def test_crowds_and_flat_boxes_are_not_learned(batches):
 def test_a_worker_s_input_error_arrives_as_one_line(batches, tmp_path):
     (tmp_path / "3.png").write_bytes(b"not an image")
     with pytest.raises(InputError, match=r"^\S+3\.png: cannot be read[^\n]*$"):
-        list(in_workers(batches, [(4, 0), (5, 0)], workers=1))
+        list(Workers(batches, [(4, 0), (5, 0)], count=1))
 
 
 class ProcessIds:
@@ -110,5 +110,5 @@ class ProcessIds:
 
 
 def test_reused_workers_are_started_once():
-    workers = Workers(ProcessIds(), [0], count=1, pin_memory=False, reused=True)
+    workers = Workers(ProcessIds(), [0], count=1, reused=True)
     assert list(workers) == list(workers) != [os.getpid()]

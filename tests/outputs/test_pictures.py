@@ -11,6 +11,7 @@ from tests.builders import make_boxes, make_detections
 from yolov8_uq import TTA, Predictor, load_model
 from yolov8_uq.outputs import fonts
 from yolov8_uq.outputs.pictures import ALEATORIC, EPISTEMIC, draw
+from yolov8_uq.structures import CalibratedDetections
 
 GREY = np.full((640, 640, 3), 128, np.uint8)
 
@@ -58,9 +59,11 @@ def test_a_crowded_photo_stays_visible(assets, coco_weights):
     assert (drawn(found, predictor.classes)[:427] != GREY[:427]).any(2).mean() < 0.3
 
 
-def test_a_long_footer_wraps_below_the_photo():
-    plain, with_footer = drawn(one_box()), drawn(one_box(), footer="2.5 expected misses. " * 9)
-    assert with_footer.shape[0] >= plain.shape[0] + 2 * 11
+def test_an_alarm_is_written_below_the_photo():
+    fitted = dict(confidence=torch.ones(1), edge_scale=torch.ones(1, 4), margin=torch.ones(1, 4))
+    found = CalibratedDetections(**one_box().tensors(), **fitted, degrees_of_freedom=4, level=0.9)
+    plain, with_footer = drawn(found), drawn(replace(found, expected_misses=2, out_of_range=True))
+    assert with_footer.shape[0] >= plain.shape[0] + 11
     assert np.array_equal(with_footer[:640], plain[:640])
 
 

@@ -12,9 +12,10 @@ from sklearn.metrics import precision_recall_curve
 
 from tests.builders import find_blobs
 from yolov8_uq import ExternalDetector, FusionConfig, InputError, Predictor
+from yolov8_uq.commands.report import ReportConfig, write_report
 from yolov8_uq.data.corruptions import CLEAN, Condition
 from yolov8_uq.data.scenes import CLASSES
-from yolov8_uq.outputs.report import ReportConfig, clean, tables, write_report
+from yolov8_uq.outputs.report import clean, tables
 from yolov8_uq.outputs.report.page import SECTIONS
 from yolov8_uq.outputs.report.sources import ReportData
 from yolov8_uq.outputs.report.style import RC

@@ -15,7 +15,7 @@ from yolov8_uq.training.initial import initial_model
 from yolov8_uq.training.loop import train
 from yolov8_uq.training.losses import AleatoricConfig
 from yolov8_uq.training.recipes.distill import DistillConfig
-from yolov8_uq.training.recipes.last_layer_vi import LastLayerVIConfig
+from yolov8_uq.training.recipes.last_layers import LastLayerVIConfig
 from yolov8_uq.uncertainty.methods import MethodConfig, build_sampler
 
 

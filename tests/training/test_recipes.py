@@ -20,9 +20,15 @@ from yolov8_uq.training.initial import initial_model
 from yolov8_uq.training.loop import train
 from yolov8_uq.training.recipes.base import Run
 from yolov8_uq.training.recipes.distill import DistillConfig, cross_entropy
-from yolov8_uq.training.recipes.last_layer_ensemble import LastLayerEnsembleConfig, log_density
-from yolov8_uq.training.recipes.last_layer_vi import LastLayerVIConfig, MeanField
-from yolov8_uq.training.recipes.last_layers import count_weights, draws_with, outputs_with
+from yolov8_uq.training.recipes.last_layers import (
+    LastLayerEnsembleConfig,
+    LastLayerVIConfig,
+    MeanField,
+    count_weights,
+    draws_with,
+    log_density,
+    outputs_with,
+)
 from yolov8_uq.training.recipes.swag import Iterates, SwagConfig
 from yolov8_uq.training.run_folder import RunFolder
 from yolov8_uq.training.step import Objective

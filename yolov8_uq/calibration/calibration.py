@@ -11,11 +11,7 @@ from torch import Tensor
 
 from yolov8_uq.calibration.features import box_features, edge_features, unit_px
 from yolov8_uq.calibration.images import ImageModel, possibly_missed
-from yolov8_uq.calibration.regression import (
-    Linear,
-    Mahalanobis,
-    SpreadModel,
-)
+from yolov8_uq.calibration.regression import Linear, Mahalanobis, SpreadModel
 from yolov8_uq.calibration.spread import EdgeSpread
 from yolov8_uq.errors import InputError, require
 from yolov8_uq.files import write_text
@@ -58,9 +54,8 @@ class EmbeddingModel:
         means = {"": centre.tolist()}
         for label in found.labels.unique().tolist():
             own = found.embedding[found.labels == label]  # A rare class stays near the centre.
-            means[str(label)] = (
-                (own.sum(0) + _PRIOR_BOXES * centre) / (len(own) + _PRIOR_BOXES)
-            ).tolist()
+            mean = (own.sum(0) + _PRIOR_BOXES * centre) / (len(own) + _PRIOR_BOXES)
+            means[str(label)] = mean.tolist()
         return cls(means, Mahalanobis.fit(found.embedding - _means_of(found, means)))
 
 
@@ -150,10 +145,8 @@ class Calibration:
         }
         if not (model and context):
             return Calibrated(found, kept, baselines)
-        weak, zeros = (
-            context.weak[self._is_labelled(context.weak)],
-            raw.scores.new_zeros(len(sizes)),
-        )
+        weak = context.weak[self._is_labelled(context.weak)]
+        zeros = raw.scores.new_zeros(len(sizes))
         hits, reported = (zeros.index_add(0, raw.image, probability * r) for r in (labelled, kept))
         images = model.estimate(context.appearance, weak, sizes, hits, reported)
         return Calibrated(found, kept, baselines, images, possibly_missed(weak, found, images))

@@ -90,10 +90,8 @@ def fit_calibration(
     _require_enough(data, level)
     appearance, image_model, of_image = None, None, Features()
     if data.context:
-        clean, targets = data.fault == 0, _appearance_targets(data)
-        appearance, of_image = AppearanceModel.fit(
-            data.context.appearance, clean, targets, data.fold
-        )
+        looks, targets = data.context.appearance, _appearance_targets(data)
+        appearance, of_image = AppearanceModel.fit(looks, data.fault == 0, targets, data.fold)
 
     unit = unit_px(found, data.sizes, _REFERENCE_SIZE)
     edges, errors = edge_features(found, data.sizes, unit, of_image), data.errors_px / unit
@@ -113,6 +111,7 @@ def fit_calibration(
         image_model = _fit_misses(data, appearance, of_image, probability)
     exact = correct & data.clean
     worst_edge = (errors.abs() / scale)[exact].amax(1)
+    conformal_rank = math.ceil((len(worst_edge) + 1) * level - 1e-9)
     calibration = Calibration(
         correctness=correctness,
         spread=spread,
@@ -122,9 +121,7 @@ def fit_calibration(
             if name in edges
         },
         level=level,
-        margin_in_scales=worst_edge.kthvalue(math.ceil((len(worst_edge) + 1) * level - 1e-9))[
-            0
-        ].item(),
+        margin_in_scales=worst_edge.kthvalue(conformal_rank).values.item(),
         confidence=confidence,
         predictor=predictor,
         images=tuple(images),

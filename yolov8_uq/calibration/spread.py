@@ -26,9 +26,8 @@ class EdgeSpread(Rows):
 
     def gaussian_sigma(self) -> Tensor:
         """The Gaussian with the same 90% interval. Tails this heavy may have no variance."""
-        return self.half_width(_SUMMARY_LEVEL) / EdgeSpread(torch.ones(())).half_width(
-            _SUMMARY_LEVEL
-        )
+        standard = EdgeSpread(torch.ones(()))
+        return self.half_width(_SUMMARY_LEVEL) / standard.half_width(_SUMMARY_LEVEL)
 
     def log_density(self, errors: Tensor) -> Tensor:
         scale, tails = self.scale.double(), self.degrees_of_freedom

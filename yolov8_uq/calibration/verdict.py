@@ -8,7 +8,7 @@ import torch
 
 from yolov8_uq.calibration.calibration import Calibration
 from yolov8_uq.calibration.images import FALSE_ALARMS
-from yolov8_uq.errors import require
+from yolov8_uq.errors import InputError
 from yolov8_uq.structures import CalibratedDetections, Detections
 
 _MOST_OUT_OF_RANGE = 0.1  # One image in a hundred is out of range by chance.
@@ -19,12 +19,8 @@ class Verdict:
     """Sums up a calibrated predictor's results, one for each image. Print it to read it."""
 
     def __init__(self, calibration: Calibration | None, results: Iterable[Detections] = ()) -> None:
-        require(
-            calibration and calibration.image_model,
-            "a verdict needs a calibration of format version 2; fit one with yolov8-uq calibrate",
-        )
-        assert calibration
-        assert calibration.image_model
+        if not (calibration and calibration.image_model):
+            raise InputError("a verdict needs a calibration of format version 2; calibrate again")
         self._errors = calibration.image_model.errors
         self._totals, self._signatures = Counter[str](), torch.zeros((), dtype=torch.float64)
         for found in results:

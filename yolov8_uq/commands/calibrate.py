@@ -78,9 +78,8 @@ def _calibrate(config: CalibrateConfig, predictor: Predictor | None) -> tuple[Fi
         try:
             Calibration.load(config.out)
         except InputError:
-            raise InputError(
-                f"{config.out}: exists and is no calibration; name a new file"
-            ) from None
+            problem = "exists and is no calibration; name a new file"
+            raise InputError(f"{config.out}: {problem}") from None
     if config.target_recall and config.confidence == InferenceConfig.confidence:
         config = replace(config, confidence=_RECALL_CONFIDENCE)
     dataset = config.dataset()
@@ -104,12 +103,11 @@ def _calibrate(config: CalibrateConfig, predictor: Predictor | None) -> tuple[Fi
         classes=None if labelled.all() else classes,
     )
     if config.target_recall or config.target_precision:
-        boxes = (column[data.clean] for column in (fit.probability, data.correct, data.found.image))
-        probability, correct, image = boxes
+        columns = fit.probability, data.correct, data.found.image
+        probability, correct, image = (column[data.clean] for column in columns)
+        objects = data.objects[: len(dataset)]
         targets = config.target_recall, config.target_precision
-        threshold = choose_threshold(
-            probability, correct, image, data.objects[: len(dataset)], *targets
-        )
+        threshold = choose_threshold(probability, correct, image, objects, *targets)
         fit = fit._replace(calibration=replace(fit.calibration, min_probability=threshold))
     fit.calibration.save(config.out)
     fit.calibration.check(source.identity, source.config.confidence)
@@ -172,8 +170,7 @@ def _summary(fit: Fit, data: Outcomes) -> str:
         kept = probability >= threshold
         counts = Counts(kept.sum(), kept.sum(), correct[kept].sum(), data.objects[:images].sum())
         rates = {name: rate.item() for name, rate in counts.rates(images).items()}
-        rows.append(
-            {"min_probability": threshold, **rates, "": "stored" * (threshold == chosen > 0)}
-        )
+        mark = "stored" if threshold == chosen > 0 else ""
+        rows.append({"min_probability": threshold, **rates, "": mark})
     table = pd.DataFrame(rows).to_string(index=False, float_format="%.3f", na_rep="-")
     return "\n".join([*lines, f"At a confidence of {calibration.confidence}:", table])

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from yolov8_uq.commands.arguments import parse
 from yolov8_uq.commands.calibrate import CalibrateConfig, calibrate
 from yolov8_uq.commands.predict import PredictConfig, predict
+from yolov8_uq.commands.report import ReportConfig, write_report
 from yolov8_uq.data.augment import AugmentConfig
 from yolov8_uq.data.images import list_images
 from yolov8_uq.data.scenes import SIZE, UNSEEN, SceneObject, write_scenes
@@ -23,7 +24,6 @@ from yolov8_uq.folders import claim
 from yolov8_uq.model.dropout import DropoutSettings
 from yolov8_uq.ops.boxes import iou
 from yolov8_uq.ops.matching import CORRECT_IOU
-from yolov8_uq.outputs.report import ReportConfig, write_report
 from yolov8_uq.structures import Detections
 from yolov8_uq.study.config import StudyConfig, StudyMethod
 from yolov8_uq.study.evaluate import evaluate
@@ -87,9 +87,7 @@ def run_demo(config: DemoConfig) -> str:
     write_table(by_kind, config.out / "by_kind.csv")
     shown = tuple(map(str, images[:_PICTURES]))
     predict(PredictConfig(images=shown, out=config.out, **common))
-    recalls = results[results.metric.isin(["recall", "expected_recall"])].query(
-        "method == 'calibrated'"
-    )
+    recalls = results.query("method == 'calibrated' and metric in ('recall', 'expected_recall')")
     recalls = recalls.pivot(index=["corruption", "severity"], columns="metric", values="value")
     return (
         f"\n{overview(results)}\n\n"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from yolov8_uq import __version__
-from yolov8_uq.errors import InputError
+from yolov8_uq.errors import InputError, require
 from yolov8_uq.process import reusing_freed_memory
 
 COMMANDS = {
@@ -29,12 +29,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(__version__ if name == "--version" else _usage())
         return 0
     logging.basicConfig(format="%(message)s")
-    logging.getLogger("yolov8_uq").setLevel(
-        "INFO" if os.environ.get("RANK", "0") == "0" else "ERROR"
-    )
+    is_main = os.environ.get("RANK", "0") == "0"
+    logging.getLogger("yolov8_uq").setLevel("INFO" if is_main else "ERROR")
     try:
-        if name not in COMMANDS:
-            raise InputError(f"no command named {name!r}; choose from {', '.join(COMMANDS)}")
+        require(name in COMMANDS, f"no command named {name!r}; choose from {', '.join(COMMANDS)}")
         with reusing_freed_memory():
             import_module(f"yolov8_uq.commands.{name}").main(rest)
     except (InputError, OSError) as error:

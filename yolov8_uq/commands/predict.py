@@ -59,13 +59,9 @@ class PredictConfig(PipelineConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         last = several(self.weights)[1:][-1:]
-        require(
-            self.images or self.data,
-            "name some images, after --images: files, folders or globs"
-            + "".join(
-                f"; {path} follows --weights and was taken for a checkpoint" for path in last
-            ),
-        )
+        hint = f"; {last[0]} follows --weights and was taken for a checkpoint" if last else ""
+        remedy = f"name some images, after --images: files, folders or globs{hint}"
+        require(self.images or self.data, remedy)
         require(set(several(self.formats)) <= WRITERS.keys(), f"formats must be of {list(WRITERS)}")
         require(not (self.images and self.data), "give images or data, but not both")
         orders = [MISTAKES, *MEASURES]
@@ -135,15 +131,12 @@ def find_inputs(patterns: tuple[str, ...]) -> list[Path]:
         files = [path] if path.is_file() else files
         require(files, f"{pattern}: no images found")
         for file in files:
-            found[file.resolve() if file.is_symlink() else real_folder(file.parent) / file.name] = (
-                file
-            )
+            real = file.resolve() if file.is_symlink() else real_folder(file.parent) / file.name
+            found[real] = file
 
     def is_drawing(file: Path) -> bool:
-        kind = file.parent.name
-        return kind in ("pictures", "figures") and record(file.parents[1]).owns(
-            f"{kind}/{file.name}"
-        )
+        name = f"{file.parent.name}/{file.name}"
+        return name.startswith(("pictures/", "figures/")) and record(file.parents[1]).owns(name)
 
     files = [file for real, file in found.items() if not (is_drawing(real) or is_drawing(file))]
     require(files, f"{patterns[0]}: holds only drawings by yolov8_uq; give the original images")

@@ -10,7 +10,7 @@ import numpy as np
 
 from yolov8_uq.data.corruptions import CLEAN, Condition, corrupt
 from yolov8_uq.data.dataset import Dataset
-from yolov8_uq.data.loader import in_workers
+from yolov8_uq.data.loader import Workers
 from yolov8_uq.hardware import in_threads
 
 _CHUNK_PIXELS = 32 * 640**2
@@ -71,7 +71,7 @@ class Chunks:
     ) -> Iterator[Chunk]:
         """The chunks of `keys`, by default all clean ones, read ahead in `workers` processes."""
         keys = [(CLEAN, number) for number in range(len(self))] if keys is None else keys
-        return in_workers(self, keys, workers)
+        return iter(Workers(self, keys, workers))
 
 
 def one_ahead(items: Iterator[T]) -> Iterator[T]:

@@ -158,10 +158,6 @@ class Dataset:
     def objects(self, index: int) -> Truth:
         return self.truth[self.starts[index] : self.starts[index + 1]]
 
-    def written_rows(self) -> np.ndarray:
-        """For each row of `truth`, its position among the boxes as written, duplicates included."""
-        return np.unique(self.row_of_written, return_index=True)[1]
-
     def trainable_boxes(self) -> int:
         """How many boxes are single objects with some area inside their image."""
         visible = clip(self.truth.boxes, self.sizes[self.truth.image])
@@ -213,10 +209,8 @@ class Dataset:
         spans = [np.arange(self.starts[index], self.starts[index + 1]) for index in indices]
         counts = torch.tensor([len(span) for span in spans])
         chosen = self._with_rows(np.concatenate(spans), torch.repeat_interleave(counts), len(spans))
-        columns = {
-            n: getattr(self, n)[list(indices)] for n in ("paths", "ids", "sizes", "label_files")
-        }
-        return replace(chosen, **columns)
+        of_images = "paths", "ids", "sizes", "label_files"
+        return replace(chosen, **{name: getattr(self, name)[list(indices)] for name in of_images})
 
     def labelled_as(self, names: Sequence[str]) -> Tensor:
         """[rows of truth] whether each has one of the classes `names`."""
@@ -227,9 +221,8 @@ class Dataset:
         if not names:
             return self
         unknown = self.labelled_as(names)
-        return replace(
-            self._with_objects(~unknown), unknown=self.truth[unknown & ~self.truth.crowd]
-        )
+        known = self._with_objects(~unknown)
+        return replace(known, unknown=self.truth[unknown & ~self.truth.crowd])
 
     def with_only(self, names: Sequence[str]) -> Self:
         """The same data as if only the classes `names` had been labelled. No names mean all."""
@@ -299,9 +292,8 @@ class Dataset:
             f"{len(self.classes)} classes in {self.source}"
         )
         duplicates = len(self.row_of_written) - len(self.truth)
-        return "; ".join(
-            [counts, *[f"dropped {duplicates} duplicate boxes"][:duplicates], *self.notes]
-        )
+        dropped = [f"dropped {duplicates} duplicate boxes"] if duplicates else []
+        return "; ".join([counts, *dropped, *self.notes])
 
 
 def match_names(names: Sequence[str], classes: Sequence[str]) -> dict[str, int]:

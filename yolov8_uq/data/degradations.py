@@ -137,9 +137,8 @@ def _dead_pixels(values: np.ndarray, strength: float, rng: Rng) -> np.ndarray:
 
 
 def _compression(values: np.ndarray, strength: float, rng: Rng) -> np.ndarray:
-    _, file = cv2.imencode(
-        ".jpg", _bytes(values), [cv2.IMWRITE_JPEG_QUALITY, int(50 * 0.08**strength)]
-    )
+    quality = int(50 * 0.08**strength)
+    _, file = cv2.imencode(".jpg", _bytes(values), [cv2.IMWRITE_JPEG_QUALITY, quality])
     return np.asarray(cv2.imdecode(file, cv2.IMREAD_COLOR), np.float32) / 255
 
 

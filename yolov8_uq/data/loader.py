@@ -98,7 +98,7 @@ class Workers:
     """
 
     def __init__(
-        self, source: Any, keys: Iterable[Any], count: int, pin_memory: bool, reused: bool
+        self, source: Any, keys: Iterable[Any], count: int, pin: bool = False, reused: bool = False
     ) -> None:
         self._loader = DataLoader(
             _Guarded(source),
@@ -106,7 +106,7 @@ class Workers:
             sampler=keys,
             num_workers=count,
             collate_fn=_unchanged,
-            pin_memory=pin_memory,
+            pin_memory=pin,
             persistent_workers=reused and count > 0,
             worker_init_fn=_start_worker,
             generator=torch.Generator(),  # or starting it would advance the global stream
@@ -117,13 +117,6 @@ class Workers:
             if isinstance(item, InputError):
                 raise item
             yield item
-
-
-def in_workers(
-    source: Any, keys: Iterable[Any], workers: int, pin_memory: bool = False
-) -> Iterator[Any]:
-    """One pass of `Workers`."""
-    return iter(Workers(source, keys, workers, pin_memory, reused=False))
 
 
 class _Guarded(torch.utils.data.Dataset[Any]):

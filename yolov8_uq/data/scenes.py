@@ -98,9 +98,8 @@ def _appearance(
 ) -> tuple[np.ndarray, np.ndarray]:
     """How much of each pixel the object covers, and its colour."""
     half = (box[2:] - box[:2]) / 2
-    x, y = (np.mgrid[:SIZE, :SIZE][::-1] + 0.5 - (box[:2] + half)[:, None, None]) / half[
-        :, None, None
-    ]
+    from_centre = np.mgrid[:SIZE, :SIZE][::-1] + 0.5 - (box[:2] + half)[:, None, None]
+    x, y = from_centre / half[:, None, None]
     if kind == "unseen":
         radius = np.hypot(x, y) / (0.85 + 0.25 * np.cos(5 * np.arctan2(y, x) + rng.uniform(0, 7)))
         stripes = np.sin(rng.uniform(3, 7) * (x + y))[..., None] > 0

@@ -31,10 +31,8 @@ def resampled_map(
 
     def fill(task: tuple[int, slice]) -> None:
         label, block = task
-        own, object_image = (
-            slice(*starts[label : label + 2]),
-            objects.image[objects.labels == label],
-        )
+        own = slice(starts[label], starts[label + 1])
+        object_image = objects.image[objects.labels == label]
         precision[label, block] = _class_precision(
             object_image, found.image[own], correct[:, own], ignored[:, own], bootstrap, block
         )

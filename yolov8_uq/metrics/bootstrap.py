@@ -19,9 +19,8 @@ _BLOCK = 2**19
 
 class Bootstrap:
     def __init__(self, images: int, resamples: int = 500, seed: int = 0) -> None:
-        draws = np.random.default_rng(seed).multinomial(
-            images, np.full(images, 1 / images), resamples
-        )
+        chances = np.full(images, 1 / images)
+        draws = np.random.default_rng(seed).multinomial(images, chances, resamples)
         self.images = images
         # An image's weights lie together, as the sparse product needs them.
         self.weights = torch.from_numpy(np.asfortranarray(np.vstack([np.ones(images), draws])))

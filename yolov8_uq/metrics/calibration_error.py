@@ -9,9 +9,8 @@ from yolov8_uq.structures import Boxes
 
 def dece(found: Boxes, correct: Tensor, bootstrap: Bootstrap, bins: int = 10) -> Estimate:
     """Detection ECE (Küppers et al. 2020): score against precision, with classes pooled."""
-    gaps = bootstrap.totals_by(
-        score_bin(found.scores, bins), bins, found.image, correct.double() - found.scores
-    )
+    key = score_bin(found.scores, bins)
+    gaps = bootstrap.totals_by(key, bins, found.image, correct.double() - found.scores)
     return gaps.abs().sum(1) / bootstrap.total(found.image)
 
 

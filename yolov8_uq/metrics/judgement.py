@@ -61,16 +61,14 @@ class Judgement:
         if not calibrated:
             return cls(dataset, raw, raw, matcher, matches)
         baselines = {name: spread[rows] for name, spread in calibrated.baselines.items()}
-        return cls(
-            dataset, raw, calibrated.found[rows], matcher, matches, baselines, calibrated.images
-        )
+        found = calibrated.found[rows]
+        return cls(dataset, raw, found, matcher, matches, baselines, calibrated.images)
 
     def errors_px(self) -> Tensor:
         """[N, 4] the true edges less the detected ones; NaN unless the detection is correct."""
         errors, correct = torch.full_like(self.raw.boxes, torch.nan), self.matches.correct
-        errors[correct] = (
-            self.dataset.truth.boxes[self.matches.target[correct]] - self.raw.boxes[correct]
-        )
+        truth = self.dataset.truth.boxes[self.matches.target[correct]]
+        errors[correct] = truth - self.raw.boxes[correct]
         return errors
 
     def counts(self, total: Callable[[Tensor, Tensor], Tensor]) -> Counts:

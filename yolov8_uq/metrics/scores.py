@@ -38,9 +38,8 @@ def mean_measures(judgement: Judgement, bootstrap: Bootstrap) -> Scores:
     scores = {name: bootstrap.mean(image, values) for name, values in measures.items()}
     for stratum, (low, high) in STRATA.items():
         rows = (low <= size) & (size < high)
-        scores |= {
-            f"{m}_{stratum}": bootstrap.mean(image[rows], measures[m][rows]) for m in MEASURES
-        }
+        for name in MEASURES:
+            scores[f"{name}_{stratum}"] = bootstrap.mean(image[rows], measures[name][rows])
     return scores
 
 
@@ -53,21 +52,18 @@ def box_spread(judgement: Judgement, bootstrap: Bootstrap) -> Scores:
         for name, estimate in box_scores(spread, errors, found.image, bootstrap).items()
     }
     if isinstance(found, CalibratedDetections):
-        scores["conformal_coverage"] = bootstrap.mean(
-            found.image, (errors.abs() <= found.margin).all(1)
-        )
+        inside = (errors.abs() <= found.margin).all(1)
+        scores["conformal_coverage"] = bootstrap.mean(found.image, inside)
         scores["conformal_width"] = bootstrap.mean(found.image, 2 * found.margin.mean(1))
     return scores
 
 
 def score_calibration(judgement: Judgement, bootstrap: Bootstrap) -> Scores:
     matches, loose, scores = judgement.matches, judgement.matcher.at(0), {}
+    judged, counted = ~matches.ignored, ~loose.ignored
     for suffix, found in (("", judgement.found), ("_confidence", judgement.raw)):
-        judged, loosely_judged = ~matches.ignored, ~loose.ignored
         scores[f"dece{suffix}"] = dece(found[judged], matches.correct[judged], bootstrap)
-        scores[f"laece0{suffix}"] = laece(
-            found[loosely_judged], loose.iou[loosely_judged], bootstrap
-        )
+        scores[f"laece0{suffix}"] = laece(found[counted], loose.iou[counted], bootstrap)
     return scores
 
 

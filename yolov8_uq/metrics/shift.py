@@ -29,10 +29,8 @@ class Cohort:
         self.alive = alive = self.alive & self._found(judgement)
         scores = {"followed_share": bootstrap.mean(self.image[self.at_start], alive[self.at_start])}
         for name in MEASURES:
-            scores[f"{name}_followed"] = bootstrap.mean(self.image[alive], now[name][alive])
-            scores[f"{name}_followed_clean"] = bootstrap.mean(
-                self.image[alive], self.clean[name][alive]
-            )
+            for suffix, values in (("followed", now[name]), ("followed_clean", self.clean[name])):
+                scores[f"{name}_{suffix}"] = bootstrap.mean(self.image[alive], values[alive])
         return scores
 
     def _found(self, judgement: Judgement) -> Tensor:
@@ -40,10 +38,8 @@ class Cohort:
 
     def _by_object(self, judgement: Judgement) -> dict[str, Tensor]:
         correct, missing = judgement.matches.correct, torch.full((len(self.image),), torch.nan)
-        objects = (judgement.matches.target[correct],)
-        return {
-            m: missing.index_put(objects, getattr(judgement.found, m)[correct]) for m in MEASURES
-        }
+        objects, found = (judgement.matches.target[correct],), judgement.found[correct]
+        return {name: missing.index_put(objects, found.optional[name]) for name in MEASURES}
 
 
 def shift_detection(clean: Judgement, corrupted: Judgement, bootstrap: Bootstrap) -> Scores:

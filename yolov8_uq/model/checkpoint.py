@@ -1,18 +1,18 @@
 """Our checkpoints: tensors and plain values under a format version."""
 
 import io
-import pickle
 import zipfile
 import zlib
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from yolov8_uq.errors import InputError, require
+from yolov8_uq.errors import InputError, concerning, require
 from yolov8_uq.files import atomic_write
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.model.dropout import DropoutConfig
@@ -22,14 +22,7 @@ from yolov8_uq.seeding import seeded
 
 FORMAT = "yolov8_uq.checkpoint"
 VERSION = 2
-_DAMAGE = (
-    pickle.UnpicklingError,
-    zipfile.BadZipFile,
-    zlib.error,
-    RuntimeError,
-    ValueError,
-    EOFError,
-)
+_DAMAGE = UnpicklingError, zipfile.BadZipFile, zlib.error, RuntimeError, ValueError, EOFError
 
 
 def save_model(
@@ -59,16 +52,14 @@ def load_model(path: str | PathLike[str]) -> Detector:
     Nothing in the file is executed, and every tensor in it must find its place.
     """
     checkpoint = read_checkpoint(Path(path))
-    try:
+    with concerning(path):
         if checkpoint.get("format") == FORMAT:
             model = _build(_read_spec(checkpoint["spec"]), checkpoint["weights"])
             model.draws = checkpoint.get("draws", {})
         else:
             model = _build(*convert_ultralytics(checkpoint))
         _check_finite(model)
-        return model
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    return model
 
 
 def read_checkpoint(path: Path, lazily: bool = False) -> dict[str, Any]:

@@ -109,11 +109,8 @@ class Exportable(nn.Module):
         """Boxes [B, A, 4], class probabilities [B, A, C] and aleatoric covariances [B, A, 4, 4]."""
         output = self.model(images)
         fields = self.model.box_fields(output.map(lambda values: values.flatten(0, 1)))
-        boxes, class_probs, covariances = (
-            fields[name].unflatten(0, output.strides.shape[:2])
-            for name in ("boxes", "class_probs", "aleatoric_cov")
-        )
-        return boxes, class_probs, covariances
+        fields = {name: v.unflatten(0, output.strides.shape[:2]) for name, v in fields.items()}
+        return fields["boxes"], fields["class_probs"], fields["aleatoric_cov"]
 
 
 def weights_digest(module: nn.Module) -> str:

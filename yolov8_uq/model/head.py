@@ -105,9 +105,8 @@ class Tower(nn.Module):
         step = torch.arange(-1, 2, device=x.device)
         image, row, column = torch.broadcast_tensors(image, row + step[:, None], column + step)
         inside = (row >= 0) & (row < x.shape[2]) & (column >= 0) & (column < x.shape[3])
-        rows = self.first.on_patches(
-            patches(x, (image.flatten(), row.flatten(), column.flatten()), 3)
-        )
+        neighbours = image.flatten(), row.flatten(), column.flatten()
+        rows = self.first.on_patches(patches(x, neighbours, 3))
         rows = (rows.unflatten(0, inside.shape) * inside[..., None])[:, None]
         if self.first in masks:
             rows = rows * masks[self.first][cells[0]]
@@ -142,9 +141,8 @@ class Head(nn.Module):
         """The output that `layers`, in the place of `last_layers`, make of `hidden`."""
 
         def out(tower: str) -> Tensor:
-            return F.conv2d(
-                hidden[tower], layers[f"{tower}.out.weight"], layers[f"{tower}.out.bias"]
-            )
+            weight, bias = layers[f"{tower}.out.weight"], layers[f"{tower}.out.bias"]
+            return F.conv2d(hidden[tower], weight, bias)
 
         return _all_anchors(
             (out(f"classes.{level}"), out(f"boxes.{level}"), hidden[f"boxes.{level}"])

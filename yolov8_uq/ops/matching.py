@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,28 +13,11 @@ from yolov8_uq.ops.groups import sort_within, top_within
 from yolov8_uq.ops.overlaps import join_pairs, overlaps_between
 from yolov8_uq.ops.rows import Rows
 
+if TYPE_CHECKING:
+    from yolov8_uq.structures import Boxes, Truth
+
 CORRECT_IOU = 0.5
 _ANY_IOU = 1e-12
-
-
-class _Objects(Protocol):
-    def __len__(self) -> int: ...
-    @property
-    def image(self) -> Tensor: ...
-    @property
-    def boxes(self) -> Tensor: ...
-    @property
-    def labels(self) -> Tensor: ...
-
-
-class _Detected(_Objects, Protocol):
-    @property
-    def scores(self) -> Tensor: ...
-
-
-class _Labelled(_Objects, Protocol):
-    @property
-    def crowd(self) -> Tensor: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,12 +43,11 @@ class Matcher:
     It keeps the pairs with an IoU of at least `min_iou`, by default all that overlap.
     """
 
-    def __init__(self, found: _Detected, truth: _Labelled, min_iou: float = _ANY_IOU) -> None:
+    def __init__(self, found: "Boxes", truth: "Truth", min_iou: float = _ANY_IOU) -> None:
         self.detections, self.objects = len(found), len(truth)
         classes = 1 + max(int(rows.labels.numpy().max(initial=0)) for rows in (found, truth))
-        self._groups = found_group, truth_group = [
-            r.image * classes + r.labels for r in (found, truth)
-        ]
+        found_group, truth_group = (rows.image * classes + rows.labels for rows in (found, truth))
+        self._groups = found_group, truth_group
         # Strong detections come first, and so do late objects, to which COCO gives ties.
         rows = _among(found_group, truth_group).nonzero()[:, 0]
         self._ranked = rows[sort_within(found_group[rows], found.scores[rows])]

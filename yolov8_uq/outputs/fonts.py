@@ -50,5 +50,4 @@ def _default_font() -> str:
     """Matplotlib's font, found without the cost of importing Matplotlib."""
     package = find_spec("matplotlib")
     assert package is not None
-    assert package.origin is not None
-    return str(Path(package.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf")
+    return str(Path(str(package.origin)).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf")

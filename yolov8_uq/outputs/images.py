@@ -1,8 +1,7 @@
-"""What is said about whole images: `images.csv`, their ranking and a picture's footer."""
+"""What is said about whole images: `images.csv` and `ranking.csv`."""
 
 import math
 from pathlib import Path
-from typing import Any
 
 from yolov8_uq.calibration import Verdict
 from yolov8_uq.outputs.writers import Job, Result, TableWriter
@@ -24,10 +23,7 @@ class ImagesWriter(TableWriter):
     def add(self, result: Result) -> None:
         found = result.found
         assert isinstance(found, CalibratedDetections)
-        row: dict[str, Any] = {
-            "detections": len(found),
-            "expected_correct": found.scores.sum().item(),
-        }
+        row = {"detections": len(found), "expected_correct": found.scores.sum().item()}
         for name in ("expected_misses", "expected_recall", "novelty", "unfamiliar", "out_of_range"):
             row[name] = getattr(found, name)
         self.verdict.add(found)
@@ -65,13 +61,3 @@ def expected_mistakes(found: Detections) -> float:
     """The wrong boxes and the missed objects that a calibration expects in one image."""
     assert isinstance(found, CalibratedDetections)
     return (1 - found.scores).sum().item() + found.expected_misses
-
-
-def footer(found: Detections) -> str:
-    """One line about the whole image, for its picture."""
-    if not isinstance(found, CalibratedDetections) or math.isnan(found.expected_misses):
-        return ""
-    misses = f"Expected misses: {found.expected_misses:.1f}"
-    if found.out_of_range:
-        return f"{misses}. ALARM: unlike anything calibrated on; do not trust these estimates."
-    return misses + ". ALARM: unfamiliar image; estimates may be off." * found.unfamiliar

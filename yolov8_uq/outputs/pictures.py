@@ -41,11 +41,10 @@ def draw(
     truth: torch.Tensor | None = None,
     close_up: bool = False,
     epistemic: bool = True,
-    footer: str = "",
 ) -> Image.Image:
     """Error bars show where each edge may lie, and a label's bar the uncertainty of its class.
 
-    `footer` is written below the legend. A `close_up` has thicker lines and no legend.
+    A `close_up` has thicker lines and no legend.
     """
     height, width, _ = pixels.shape
     zoom = min(max(height, width, _SIDE_PX[0]), _SIDE_PX[1]) / max(height, width)
@@ -86,7 +85,7 @@ def draw(
     if close_up:
         return picture
     notes = [(note, _INK) for note in _NOTES]
-    words = [(word, _INK) for word in footer.split()]
+    words = [(word, _INK) for word in _image_note(found).split()]
     return _with_footer(picture, [legend, notes, words], font_px)
 
 
@@ -146,9 +145,8 @@ def _label(words: list[Image.Image], bar: list[float]) -> Image.Image:
         x += word.width + gap
     x = 0
     for length, colour in zip(bar, _KINDS.values(), strict=True):
-        label.paste(
-            colour, (x, top, x := x + round(length * (words[-1].width + 2 * gap)), top + gap)
-        )
+        start, x = x, x + round(length * (words[-1].width + 2 * gap))
+        label.paste(colour, (start, top, x, top + gap))
     return label
 
 
@@ -176,6 +174,15 @@ def _hidden(corners: np.ndarray, size: tuple[int, int], boxes: np.ndarray) -> np
     starts, stops = boxes[:, :2], boxes[:, 2:]
     common = np.minimum(corners[:, None] + size, stops) - np.maximum(corners[:, None], starts)
     return (common.clip(0) / (stops - starts).clip(1)).prod(2).sum(1)
+
+
+def _image_note(found: Detections) -> str:
+    if not isinstance(found, CalibratedDetections) or math.isnan(found.expected_misses):
+        return ""
+    misses = f"Expected misses: {found.expected_misses:.1f}"
+    if found.out_of_range:
+        return f"{misses}. ALARM: unlike anything calibrated on; do not trust these estimates."
+    return misses + ". ALARM: unfamiliar image; estimates may be off." * found.unfamiliar
 
 
 def _with_footer(

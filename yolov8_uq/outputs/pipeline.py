@@ -22,7 +22,6 @@ from yolov8_uq.data.video import is_video, read_frames, write_video
 from yolov8_uq.errors import InputError
 from yolov8_uq.files import atomic_write, file_digest
 from yolov8_uq.hardware import available_cores
-from yolov8_uq.outputs.images import footer
 from yolov8_uq.outputs.pictures import draw
 from yolov8_uq.outputs.progress import Finished, Progress
 from yolov8_uq.outputs.writers import Job, Result, Writer
@@ -153,7 +152,7 @@ class Pipeline:
         if not picture:
             return finished, None
         epistemic = self.predictor.sampler.has_epistemic
-        drawn = draw(pixels, found, self.job.classes, epistemic=epistemic, footer=footer(found))
+        drawn = draw(pixels, found, self.job.classes, epistemic=epistemic)
         if item.frame is not None:
             return finished, np.asarray(drawn)
         with atomic_write(picture) as file:

@@ -29,12 +29,13 @@ BOX_SCORES |= {f"coverage_{percent}": percent / 100 for percent in (50, 90, 95)}
 GOALS = HEADLINE | BOX_SCORES | dict(mpc=HIGH, rpc=HIGH)
 """The scores on which methods are compared in pairs. The closer to its goal, the better."""
 
-CORRUPTED_MEAN = Condition("corrupted", 0)
+_CORRUPTED_MEAN = Condition("corrupted", 0)
 """Where `comparisons.csv` lists the mean difference over all corrupted conditions."""
 
 # Each method is also compared with what it would have had for free.
 _AGAINST_BASELINES = (
-    *(("box_nll", f"box_nll_{baseline}") for baseline in ("dfl", "size")),
+    ("box_nll", "box_nll_dfl"),
+    ("box_nll", "box_nll_size"),
     ("box_nll_aleatoric", "box_nll_dfl"),
 )
 _INTERVAL = ["value", "low", "high"]
@@ -73,7 +74,7 @@ def _differences(scores: AllScores) -> Iterator[tuple[tuple[object, ...], Estima
             if metric in estimates and other in scores[b].get(condition, ())
         }
         if corrupted := [d for condition, d in differences.items() if condition.severity]:
-            differences[CORRUPTED_MEAN] = torch.stack(corrupted).nanmean(0)
+            differences[_CORRUPTED_MEAN] = torch.stack(corrupted).nanmean(0)
         for condition, difference in differences.items():
             yield (a, b, *condition, metric, other), difference
 

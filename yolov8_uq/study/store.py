@@ -63,10 +63,6 @@ class SampleStore:
         _write(self._file("ranked", condition, chunk), ranked.tensors(), 1)
         _write(self._file("samples", condition, chunk), columns, samples.count)
 
-    def samples(self, condition: Condition) -> Iterator[Samples]:
-        """The samples of one chunk after another."""
-        return (self.samples_of(condition, chunk) for chunk in range(self.chunks))
-
     def batches(self, condition: Condition, rows: int) -> list[list[int]]:
         """The chunks, in runs of about `rows` boxes. One alone is too small to work on quickly."""
         sizes = np.zeros(self.chunks, int)
@@ -98,9 +94,7 @@ class SampleStore:
             for name, field in FIELDS.items()
             if name in columns
         }
-        required = {
-            name: columns[name] for name in ("image", "boxes", "labels", "scores", "sample")
-        }
+        required = {n: columns[n] for n in ("image", "boxes", "labels", "scores", "sample")}
         return Samples(optional, **required, count=count)
 
     def ranked(self, condition: Condition) -> Boxes:
@@ -153,11 +147,9 @@ def _read(file: Path) -> tuple[dict[str, Tensor], int]:
     columns = {}
     for name in table.column_names:
         array = table[name].combine_chunks()
-        is_list = pa.types.is_fixed_size_list(array.type)
-        values = (
-            np.array(array.flatten()).reshape(-1, array.type.list_size)
-            if is_list
-            else np.array(array)
-        )
+        if pa.types.is_fixed_size_list(array.type):
+            values = np.array(array.flatten()).reshape(-1, array.type.list_size)
+        else:
+            values = np.array(array)
         columns[name] = torch.from_numpy(values)
     return columns, int(table.schema.metadata[b"count"])

@@ -105,9 +105,7 @@ def threshold_variants(method: Method, condition: Condition) -> Iterator[Variant
         subsets += [tuple(sorted(rng.permutation(total)[:count].tolist())) for count in counts]
         for confidence in CONFIDENCES:
             if _is_stored(method, own.fusion, confidence):
-                yield replace(
-                    own, knob="confidence", setting=str(confidence), confidence=confidence
-                )
+                yield Variant("confidence", str(confidence), own.fusion, confidence, own.subset)
     for knob, settings in THRESHOLDS.items():
         for setting in settings:
             fusion = replace(own.fusion, **{knob: setting})  # type: ignore[arg-type]

@@ -49,18 +49,16 @@ def assign(output: HeadOutput, targets: Targets, min_side_px: float = 16) -> Ass
     image = targets.image[nominator]
     cell = image * boxes.shape[1] + anchor
     votes = torch.zeros_like(best_target).scatter_add_(0, cell, inside.long())
-    last_vote = torch.full_like(best_target, -1).scatter_reduce_(
-        0, cell, row.where(inside, -1), "amax"
-    )
+    last_vote = torch.full_like(best_target, -1)
+    last_vote.scatter_reduce_(0, cell, row.where(inside, -1), "amax")
     positive = last_vote[cell] == row
     # An anchor with several nominations goes to the object that its box overlaps most.
     target = torch.where(votes[cell] > 1, best_target[cell], nominator)
 
     logits = output.class_logits[image, anchor, targets.labels[target]]
-    eligible = positive & _holds(
-        targets.boxes[target], output.anchors_px[image, anchor], min_side_px
-    )
-    overlap, alignment = _alignment(targets.boxes[target], boxes[image, anchor], logits, eligible)
+    truth = targets.boxes[target]
+    eligible = positive & _holds(truth, output.anchors_px[image, anchor], min_side_px)
+    overlap, alignment = _alignment(truth, boxes[image, anchor], logits, eligible)
 
     def best_of_target(values: Tensor) -> Tensor:
         return values.new_zeros(len(targets)).scatter_reduce_(0, target, values, "amax")[target]
@@ -90,11 +88,10 @@ def _nominate(
         part = targets[rows]
         inside = _holds(part.boxes[:, None], output.anchors_px[0], min_side_px)
         # A CPU gains by leaving out the pairs that cannot count; a GPU would wait to learn which.
-        pairs = (
-            torch.arange(inside.numel(), device=device)
-            if tuning(device).asynchronous
-            else inside.flatten().nonzero()[:, 0]
-        )
+        if tuning(device).asynchronous:
+            pairs = torch.arange(inside.numel(), device=device)
+        else:
+            pairs = inside.flatten().nonzero()[:, 0]
         target, anchor = pairs // anchors, pairs % anchors
         cell = part.image[target] * anchors + anchor
         overlap, alignment = _alignment(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from itertools import islice, product
+from math import isfinite
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from tqdm import tqdm
 from yolov8_uq.data.dataset import Dataset
 from yolov8_uq.data.formats import load_for_training
 from yolov8_uq.data.letterbox import network_input
-from yolov8_uq.data.loader import Batch, TrainingBatches, default_workers, in_workers
+from yolov8_uq.data.loader import Batch, TrainingBatches, Workers, default_workers
 from yolov8_uq.errors import InputError, require
 from yolov8_uq.files import check_folder, file_digest
 from yolov8_uq.hardware import World, available_cores, resolve_device
@@ -36,10 +37,6 @@ from yolov8_uq.tuning import tuning
 log = logging.getLogger(__name__)
 
 _STEPS_BETWEEN_CHECKS = 50  # Reading the losses waits for the device, so it is done rarely.
-
-
-class DivergedError(InputError):
-    """The loss or the weights stopped being finite."""
 
 
 @reusing_freed_memory()
@@ -174,7 +171,7 @@ def _stream(
     """This rank's batches to the end of training, so that workers load across epochs."""
     steps = range(first_step, batches.epochs * batches.steps_per_epoch)
     shards = range(world.rank * accumulate, (world.rank + 1) * accumulate)
-    return in_workers(batches, product(steps, shards), workers, world.device.type == "cuda")
+    return iter(Workers(batches, product(steps, shards), workers, world.device.type == "cuda"))
 
 
 def _store_draws(learner: Learner, batches: TrainingBatches) -> None:
@@ -197,9 +194,7 @@ def _epoch(learner: Learner, stream: Iterator[Batch], title: str) -> dict[str, f
             terms = learner.step(list(islice(stream, learner.config.accumulate)))
             # Once a term is NaN, keep the sums as they are, so that only that term is named.
             healthy = torch.stack(list((sums or terms).values())).isfinite().all() | (not sums)
-            sums = {
-                name: sums.get(name, 0) + term.where(healthy, 0) for name, term in terms.items()
-            }
+            sums = {n: sums.get(n, 0) + term.where(healthy, 0) for n, term in terms.items()}
             due = step % _STEPS_BETWEEN_CHECKS == 0 or step == steps
             if due or not tuning(world.device).asynchronous:
                 means = _checked_means(sums, step, learner)
@@ -214,18 +209,16 @@ def _epoch(learner: Learner, stream: Iterator[Batch], title: str) -> dict[str, f
 def _checked_means(sums: dict[str, Tensor], steps: int, learner: Learner) -> dict[str, float]:
     """The terms' means over steps and ranks. All ranks see the same, so all stop together."""
     means = learner.world.mean(torch.stack(list(sums.values())) / steps).cpu()
-    non_finite = [
-        f"{name} loss" for name, mean in zip(sums, means, strict=True) if not mean.isfinite()
-    ]
-    _require_finite(non_finite, learner)
-    return dict(zip(sums, means.tolist(), strict=True))
+    by_name = dict(zip(sums, means.tolist(), strict=True))
+    _require_finite([f"{n} loss" for n, mean in by_name.items() if not isfinite(mean)], learner)
+    return by_name
 
 
 def _require_finite(non_finite: list[str], learner: Learner) -> None:
     if non_finite:
         epoch = -(-learner.steps_taken // learner.steps_per_epoch)
         kept = f"last.pt holds epoch {epoch - 1}" if epoch > 1 else "nothing was saved"
-        raise DivergedError(
+        raise InputError(
             f"{learner.config.out}: non-finite {' and '.join(non_finite)} in epoch {epoch}; "
             f"{kept}. Try a lower optimizer.lr, or precision float32"
         )

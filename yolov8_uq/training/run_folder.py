@@ -112,9 +112,8 @@ class RunFolder:
             "have changed); restore them to resume it, or choose another out",
         )
         source = self.config.weights and RunFacts.read(self.config.weights)
-        self.facts = replace(
-            self.facts, images=sorted({*digests, *(source.images if source else ())})
-        )
+        earlier = source.images if source else ()
+        self.facts = replace(self.facts, images=sorted({*digests, *earlier}))
 
 
 @contextmanager

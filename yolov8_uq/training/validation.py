@@ -15,7 +15,7 @@ def validation_images(dataset: Dataset, world: World, workers: int) -> Workers:
     """This rank's chunks of `dataset`, from processes that last through several validations."""
     chunks = Chunks(dataset)
     keys = [(CLEAN, chunk) for chunk in range(world.rank, len(chunks), world.size)]
-    return Workers(chunks, keys, min(workers, len(keys)), pin_memory=False, reused=True)
+    return Workers(chunks, keys, min(workers, len(keys)), reused=True)
 
 
 def validate(

@@ -30,15 +30,6 @@ def load_dataset(path: str | PathLike[str], split: str, white_level: int | None 
     return dataset
 
 
-def find_split(
-    path: str | PathLike[str], split: str, white_level: int | None = None
-) -> Dataset | None:
-    """One split of the data set at `path`, or None if the data set has no split of that name."""
-    format, path, names = _recognise(Path(path))
-    name = _choose(path, names, split)
-    return _read(format, path, name, white_level) if name else None
-
-
 def load_for_training(
     path: Path, train_split: str, val_split: str | None, white_level: int | None = None
 ) -> tuple[Dataset, Dataset | None]:
@@ -55,10 +46,11 @@ def load_for_training(
     if usable < boxes:
         log.info("Ignoring %d boxes that are crowds or have no area in their image", boxes - usable)
 
-    validation, names = None, _recognise(path)[2]
-    if val_split == "val":  # The default: optional, and never a data set's only split.
-        validation = find_split(path, val_split, white_level) if len(names) > 1 else None
-    elif val_split and not (validation := find_split(path, val_split, white_level)):
+    format, root, names = _recognise(path)
+    optional, validation = val_split == "val", None  # The default is never the only split.
+    if val_split and (name := _choose(root, names, val_split)) and (len(names) > 1 or not optional):
+        validation = _read(format, root, name, white_level)
+    elif val_split and not optional:
         other = next(filter(Path.is_file, [Path(val_split), path.parent / val_split]), None)
         require(
             other,

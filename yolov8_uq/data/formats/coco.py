@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from yolov8_uq.data.dataset import Dataset, Object, Record
 from yolov8_uq.data.formats.finder import Finder
 from yolov8_uq.data.formats.layout import ONLY_SPLIT, nearby, other_format
@@ -81,7 +83,7 @@ def read_segmentations(dataset: Dataset) -> list[Any]:
             mask = [polygon for polygon in mask if isinstance(polygon, list) and len(polygon) >= 6]
         masks[_key(annotation["image_id"])].append(mask or None)
     written = [mask for image in masks.values() for mask in image]
-    return [written[row] for row in dataset.written_rows().tolist()]
+    return [written[row] for row in np.unique(dataset.row_of_written, return_index=True)[1]]
 
 
 def _annotation_files(root: Path) -> dict[str, Path]:
@@ -90,9 +92,8 @@ def _annotation_files(root: Path) -> dict[str, Path]:
     files = files or list(filter(_is_coco, nearby(root, "*.[jJ][sS][oO][nN]", depth=2)))
     splits = {}
     for file in files:
-        parts = [
-            p for p in file.parent.relative_to(root).parts if not _ANNOTATION_FOLDER.fullmatch(p)
-        ]
+        folders = file.parent.relative_to(root).parts
+        parts = [folder for folder in folders if not _ANNOTATION_FOLDER.fullmatch(folder)]
         if not parts or sum(other.parent == file.parent for other in files) > 1:
             parts.append(file.stem.removeprefix("instances_"))
         splits["/".join(parts)] = file

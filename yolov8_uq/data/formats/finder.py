@@ -26,7 +26,7 @@ class Finder:
 
     def __init__(self, root: Path, split: str, splits: Iterable[str] = ()) -> None:
         self.root, self.kinds = root, split_kinds(split)
-        self.other_kinds = split_kinds(" ".join(splits)) - self.kinds
+        self.other_splits = {*splits, *split_kinds(" ".join(splits))} - {split, *self.kinds}
         self.names: dict[str, str] = {}  # by which each file was first found
         self.moved: dict[str, str] = {}
 
@@ -104,20 +104,22 @@ class Finder:
             for folder in folders
             if folder.is_dir() and folders.isdisjoint(folder.parents)
             for file in (self.files if folder == self.root else list_files(folder))
-            if abspath(file) not in used
-            and not split_kinds(file.removeprefix(str(folder)), _SLASH) & self.other_kinds
+            if abspath(file) not in used and not self._in_other_split(file, folder)
         }
         suffixes = tuple({file[-4:].lower() for file in label_files} & {".txt", ".xml"})
         labels = [f for f in left if f.lower().endswith(suffixes) and not _NOT_LABELS.search(f)]
+        labels = [file for file in labels if not split_kind(Path(file).stem)]
         for what, files in {
             "images that are not in this split": list(filter(is_image, left)),
             "images of other file types": [f for f in left if f.lower().endswith(_OTHER_IMAGES)],
-            "label files that are not in this split": [
-                f for f in labels if not split_kind(Path(f).stem)
-            ],
+            "label files that are not in this split": labels,
         }.items():
             notes += [f"left out {len(files)} {what}, such as {min(files)}"] if files else []
         return replace(dataset, notes=(*dataset.notes, *notes))
+
+    def _in_other_split(self, file: str, folder: Path) -> bool:
+        names = re.split(_SLASH, file.removeprefix(str(folder)))
+        return not self.other_splits.isdisjoint([*names, *map(split_kind, names)])
 
 
 def _comparable(path: str) -> tuple[tuple[str, ...], str]:

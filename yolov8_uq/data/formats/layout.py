@@ -7,6 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from yolov8_uq.errors import InputError
+from yolov8_uq.files import head
 
 ONLY_SPLIT = "all"
 """The name of the split of a data set that names none."""
@@ -49,12 +50,6 @@ def nearby(root: Path, pattern: str, depth: int = 0) -> list[Path]:
     """The visible files that match `pattern`, at most `depth` folders below `root`."""
     found = (file for n in range(depth + 1) for file in root.glob("[!.]*/" * n + pattern))
     return sorted(file for file in found if not file.name.startswith(".") and file.is_file())
-
-
-def head(file: Path) -> bytes:
-    """Enough of a file to recognise its format."""
-    with file.open("rb") as stream:
-        return stream.read(2**16)
 
 
 def other_format(file: Path) -> str | None:

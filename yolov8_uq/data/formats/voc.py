@@ -7,9 +7,10 @@ from xml.etree import ElementTree
 
 from yolov8_uq.data.dataset import Dataset, Object, Record
 from yolov8_uq.data.formats.finder import Finder
-from yolov8_uq.data.formats.layout import head, nearby, read_lines, split_folders, split_kind
+from yolov8_uq.data.formats.layout import nearby, read_lines, split_folders, split_kind
 from yolov8_uq.data.images import is_image, list_files, read_size
-from yolov8_uq.errors import InputError, require
+from yolov8_uq.errors import InputError, concerning, require
+from yolov8_uq.files import head
 
 USUAL = ("ImageSets/Main/*.txt",)
 _Annotation = tuple[str, tuple[int, int] | None, list[tuple[str, Object]]]
@@ -98,12 +99,10 @@ def _image(file: Path, stated: str, finder: Finder) -> Path:
     suffix = Path(stated).suffix if is_image(stated) else ".jpg"
     name = re.sub("^Annotations", "JPEGImages", str(file.relative_to(finder.root))[:-4]) + suffix
     matches = finder.as_written(name) or finder.matches(name, near, any_image=True)
-    try:
-        return (
-            finder.only(name, matches) if matches or not stated else finder.find(stated, [], near)
-        )
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from None
+    with concerning(file):
+        if stated and not matches:
+            return finder.find(stated, [], near)
+        return finder.only(name, matches)
 
 
 def _parse(file: str) -> _Annotation:

@@ -10,9 +10,10 @@ import yaml
 
 from yolov8_uq.data.dataset import Dataset, Object, Record
 from yolov8_uq.data.formats.finder import Finder
-from yolov8_uq.data.formats.layout import head, nearby, read_lines, split_folders, split_kind
+from yolov8_uq.data.formats.layout import nearby, read_lines, split_folders, split_kind
 from yolov8_uq.data.images import is_image, list_files, list_images, read_size
-from yolov8_uq.errors import InputError, require
+from yolov8_uq.errors import InputError, concerning, require
+from yolov8_uq.files import head
 
 USUAL = ("data.yaml", "dataset.yaml")
 _CLASS_LISTS = ("classes.txt", "*.names", "_darknet.labels")
@@ -34,7 +35,7 @@ def read(path: Path, split: str) -> Dataset:
     splits, stated = _splits(description, folder), _portable(description.get("path", ""))
     roots = [folder / stated, folder]
     finder = Finder(next(filter(os.path.isdir, roots)), split, splits)
-    try:
+    with concerning(file):
         classes = _classes(description, finder)
         places = [_locate(_portable(entry), roots, finder, stated) for entry in splits[split]]
         images = [image for place in places for image in _images(place, roots, finder)]
@@ -42,8 +43,6 @@ def read(path: Path, split: str) -> Dataset:
         labels = [_label_file(image) for image in images]
         expected = next(_label_places(images[0]))
         require(any(labels), f"no label files for split {split!r}; expected {expected}")
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from None
     records = _records(images, labels, len(classes), "kpt_shape" in description)
     folders = set(filter(Path.is_dir, places)) or {image.parent for image in images}
     folders |= {Path(next(_label_places(folder / "a.jpg"))).parent for folder in folders}

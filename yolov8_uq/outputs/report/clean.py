@@ -122,11 +122,9 @@ def _classes(method: Method, judgement: Judgement) -> Iterator[dict[str, Any]]:
         boxes, labels = ranked[ranked.labels == number], truth[truth.labels == number]
         own, name = found.labels == number, method.dataset.classes[number]
         correct, judged = judgement.matches.correct[own].sum(), ~judgement.matches.ignored[own]
-        values = {
-            "objects": objects,
-            "AP": resampled_map(boxes, labels, int(number) + 1, once)["map"],
-        }
-        values |= {"precision": correct / judged.sum(), "recall": correct / objects}
+        ap = resampled_map(boxes, labels, int(number) + 1, once)["map"]
+        values = dict(objects=objects, AP=ap, precision=correct / judged.sum())
+        values["recall"] = correct / objects
         values |= {measure: found.optional[measure][own].mean() for measure in MEASURES}
         shown = name if font_for(name) == font_for("") else f"#{number}"  # never empty squares
         names = {"class": name, "method": method.name, "by": f"{shown:.30} ({objects})"}

@@ -2,25 +2,18 @@
 
 import base64
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import matplotlib
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-from yolov8_uq.errors import require
 from yolov8_uq.files import atomic_write, write_text
-from yolov8_uq.folders import OutputFolder, claim
+from yolov8_uq.folders import OutputFolder
 from yolov8_uq.outputs.report import clean, corrupted, methods, tables
 from yolov8_uq.outputs.report.sources import ReportData, ReportItem
-from yolov8_uq.outputs.report.style import RC
-from yolov8_uq.settings import several
 from yolov8_uq.study.results import write_table
-from yolov8_uq.study.study import Study
 
 SECTIONS: dict[str, list[Callable[[ReportData], Iterator[ReportItem]]]] = {
     "Scores": [tables.scores, tables.differences, methods.cost],
@@ -34,37 +27,7 @@ SECTIONS: dict[str, list[Callable[[ReportData], Iterator[ReportItem]]]] = {
 }
 
 
-@dataclass(frozen=True)
-class ReportConfig:
-    """Turn an evaluation into one HTML page, with figures and tables for a paper."""
-
-    study: tuple[Path, ...] | Path
-    """The folder that evaluate wrote; it may also simply follow the command."""
-    out: Path | None = None
-    """The report's folder; by default report, inside the study."""
-    data: Path | None = None
-    """Where the data set lies now, if it has moved."""
-    sweep: tuple[str, ...] | str = ()
-    """The methods whose thresholds are swept; by default one ensemble and one other sampler."""
-
-
-def write_report(config: ReportConfig) -> Path:
-    """Returns the page, which needs no other file to be read."""
-    folder, *others = several(config.study)
-    require(not others, "report takes one study; list several methods in evaluate's config instead")
-    out = config.out or folder / "report"
-    # A report that lies in its study also keeps evaluate from changing the study meanwhile.
-    study_lock = claim(folder) if out.resolve().is_relative_to(folder.resolve()) else nullcontext()
-    with study_lock, claim(out, "index.html", "sweeps.csv") as claimed:
-        report = ReportData(Study.open(folder, config.data), several(config.sweep))
-        unknown = sorted(set(report.swept_names) - set(report.styles))
-        require(not unknown, f"{folder}: has no method {unknown}, only {list(report.styles)}")
-        with matplotlib.rc_context(RC):
-            _write(report, claimed)
-    return out / "index.html"
-
-
-def _write(report: ReportData, folder: OutputFolder) -> None:
+def write_page(report: ReportData, folder: OutputFolder) -> None:
     items = [
         (title, item)
         for title, makers in tqdm(SECTIONS.items(), "computing", unit="section", disable=None)

@@ -6,8 +6,7 @@ from yolov8_uq.errors import require
 from yolov8_uq.model.detector import Detector
 from yolov8_uq.training.recipes.base import Recipe, Run
 from yolov8_uq.training.recipes.distill import DistillConfig
-from yolov8_uq.training.recipes.last_layer_ensemble import LastLayerEnsembleConfig
-from yolov8_uq.training.recipes.last_layer_vi import LastLayerVIConfig
+from yolov8_uq.training.recipes.last_layers import LastLayerEnsembleConfig, LastLayerVIConfig
 from yolov8_uq.training.recipes.swag import SwagConfig
 
 

@@ -96,9 +96,7 @@ class Swag(Recipe):
             _refresh(model, norms.values(), batches)
             state = model.state_dict()
             state |= {name: self.run.world.mean(state[name]) for name in statistics}
-            drawn.append(
-                {name: state[name].to("cpu", copy=True) for name in (*weights, *statistics)}
-            )
+            drawn.append({n: state[n].to("cpu", copy=True) for n in (*weights, *statistics)})
         return {name: torch.stack([own[name] for own in drawn]) for name in drawn[0]}
 
 

@@ -69,10 +69,8 @@ def with_embedding(found: Samples, maps: Maps, min_score: float) -> Samples:
     """`found`, in px of the batch, with the embedding of each box that scores above `min_score`."""
     if not maps:
         return found
-    features, rows = (
-        maps[_EMBEDDING].permute(0, 2, 3, 1),
-        (found.scores > min_score).nonzero()[:, 0],
-    )
+    features = maps[_EMBEDDING].permute(0, 2, 3, 1)
+    rows = (found.scores > min_score).nonzero()[:, 0]
     stride = 2 * maps["stem"].shape[-1] / features.shape[2]
     steps = (torch.arange(_POINTS, device=rows.device) + 0.5) / _POINTS
     x1, y1, x2, y2 = (found.boxes[rows, :, None] / stride).unbind(1)

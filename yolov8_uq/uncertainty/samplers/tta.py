@@ -48,9 +48,8 @@ class TTA(Sampler):
             scale, mirrored = self.views[index]
             view, gain = _rescale(images.flip(-1) if mirrored else images, scale)
             part = self.inner(view, min_score, [derive_seed(seed, index) for seed in seeds])
-            part = part.moved(
-                1 / upload(gain * 2, images.device, part.boxes.dtype), part.boxes.new_zeros(())
-            )
+            back = 1 / upload(gain * 2, images.device, part.boxes.dtype)
+            part = part.moved(back, part.boxes.new_zeros(()))
             return part.mirrored(images.shape[-1]) if mirrored else part
 
         return Samples.join(run_passes(run, range(len(self.views)), images.device))
