@@ -12,13 +12,14 @@ import torch
 from tests.builders import find_blobs, make_boxes, make_dataset, make_detections, make_truth
 from yolov8_uq import TTA, ExternalDetector, InputError, Predictor
 from yolov8_uq.audit.issues import find_issues
-from yolov8_uq.audit.planting import MISPLACED, NONE, SPURIOUS, WRONG_CLASS, plant
+from yolov8_uq.audit.planting import DUPLICATE, MISPLACED, NONE, SPURIOUS, WRONG_CLASS, plant
 from yolov8_uq.commands.audit import AuditConfig, _training_note, audit
 from yolov8_uq.commands.main import main
 from yolov8_uq.data.formats import load_dataset
 from yolov8_uq.data.scenes import CLASSES
 from yolov8_uq.model.runs import RunFacts
 from yolov8_uq.seeding import seeded
+from yolov8_uq.structures import Boxes, Truth
 from yolov8_uq.study.results import BOX
 
 SUGGESTED_BOX = [f"suggested_{edge}" for edge in BOX]
@@ -95,18 +96,33 @@ def test_one_class_in_a_dozen_images_and_too_few_images():
         find_issues(data, make_detections(weak[:0], 1), weak[:0])
 
 
+def test_the_later_of_two_labels_on_one_object_is_spurious(scenes):
+    data = load_dataset(scenes, "val")
+    weak = Boxes(data.truth.image, data.truth.boxes, data.truth.labels, torch.ones(len(data.truth)))
+    twins = replace(data.truth[::40], boxes=data.truth.boxes[::40] + 1)
+    truth = Truth.merge([data.truth, twins])
+    with seeded(0):
+        issues = find_issues(make_dataset(truth, len(data), 2), make_detections(weak, 2), weak)
+    likely = issues[: len(twins)].sort_index()
+    assert set(likely.kind) == {"spurious"}
+    assert np.allclose(likely[BOX], twins.boxes)
+    assert likely.duplicate_of.tolist() == [
+        str(1 + row - data.starts[data.truth.image[row]]) for row in range(0, len(data.truth), 40)
+    ]
+
+
 def test_planting_changes_what_it_says_and_spares_crowds():
     count = 2000
     truth = make_truth([[20, 20, 60, 70]] * count, [3] * count, crowd=[1, 0, 0, 0] * (count // 4))
     data = replace(make_dataset(truth, 1, 5), truth=truth, category_ids=("", 1, "", 3, 4))
     with seeded(0):
         spoiled, kind, removed = plant(data, rival=torch.tensor([4, -1] * (count // 2)))
-    assert len(spoiled) + len(removed) == count + (kind == SPURIOUS).sum()
+    assert len(spoiled) + len(removed) == count + (kind >= SPURIOUS).sum()
     assert (kind[spoiled.crowd] == NONE).sum() == count // 4
     assert torch.equal(spoiled.labels != 3, kind == WRONG_CLASS)
     assert set(spoiled.labels.tolist()) == {1, 3, 4}
     has_moved = (spoiled.boxes != truth.boxes[0]).any(1)
-    assert torch.equal(has_moved, (kind == MISPLACED) | (kind == SPURIOUS))
+    assert torch.equal(has_moved, torch.isin(kind, torch.tensor([MISPLACED, SPURIOUS, DUPLICATE])))
 
 
 def test_the_note_says_what_the_checkpoints_know_of_the_images(scenes, members, tmp_path):

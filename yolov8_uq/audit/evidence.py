@@ -8,6 +8,8 @@ from yolov8_uq.ops.groups import top_within
 from yolov8_uq.ops.overlaps import join_pairs, overlaps_between
 from yolov8_uq.structures import Boxes, Targets
 
+_TWIN_IOU = 0.5
+
 
 class Overlaps:
     """The pairs of a row `i` of `a` and a row `j` of `b` that overlap."""
@@ -49,6 +51,9 @@ def label_evidence(truth: Targets, weak: Boxes, sizes: Tensor) -> tuple[Tensor, 
     features += [(near.best(merit * same, errors, 1) + 0.02).log().sort(1).values]
     features += [near.best(merit * same, of_pair), near.most(overlap), near.most(overlap * same)]
 
+    # Of two labels on one object, the later counts as the spurious one.
+    features.append((earlier_twins(truth)[1] - _TWIN_IOU).relu())
+
     # How easily it is overlooked, and how it compares with the labels of its class and image.
     shape = (sides(truth.boxes) / size.amax(1, keepdim=True) + 1e-3).log()
     to_border = torch.cat([truth.boxes[:, :2], size - truth.boxes[:, 2:]], 1) / size.tile(2)
@@ -60,6 +65,13 @@ def label_evidence(truth: Targets, weak: Boxes, sizes: Tensor) -> tuple[Tensor, 
             features.append((values - _mean_of_others(key, values)).abs())
     other_class = near.best(merit * ~same, weak.labels[near.j], -1)
     return torch.column_stack(features), other_class, near.best(merit * same, boxes, torch.nan)
+
+
+def earlier_twins(truth: Targets) -> tuple[Tensor, Tensor]:
+    """For each label, the row and IoU of the closest earlier label of its class; or -1 and 0."""
+    near = Overlaps(truth, truth, _TWIN_IOU)
+    overlap = near.iou * (near.same_class & (near.j < near.i))
+    return near.best(overlap, near.j, -1), near.most(overlap)
 
 
 def detection_evidence(found: Boxes, truth: Targets, matched_rows: Tensor) -> Tensor:
