@@ -1,4 +1,4 @@
-"""The measurements that chose the default fusion rule.
+"""The default fusion rule beside others, on a data set's test split.
 
 python -m benchmarks.fusion_rules DATA MEMBER.pt MEMBER.pt ...
 """
@@ -73,7 +73,7 @@ def wbf(members: list[Boxes], dataset: Dataset) -> Boxes:
 
 def main(data: str, *files: str) -> None:
     models = [load_model(file) for file in files]
-    dataset = load_dataset(data, "val").with_classes(models[0].spec.classes)
+    dataset = load_dataset(data, "test").with_classes(models[0].spec.classes)
     images = [dataset.image(index) for index in range(len(dataset))]
     rules.RULES["mutual_best"] = rules.Rule(mutual_best)
 

@@ -54,6 +54,15 @@ def test_the_page_is_self_contained_and_names_stay_text(config):
     assert r"\_a\_b\$ \textbackslash{}frac\$ \textless{}b\textgreater{}../x" in latex
 
 
+def test_a_wide_latex_table_is_split_and_loses_no_cell():
+    cells = {f"score {n}": [tables.Cell(0.1 + n / 100, 0, 1)] for n in range(12)}
+    latex = tables.as_latex(pd.DataFrame({"method": ["last_layer_ensemble"], **cells}))
+    parts = latex.split(r"\begin{tabular}")[1:]
+    assert len(parts) > 1
+    assert all(r"last\_layer\_ensemble &" in part for part in parts)
+    assert re.findall(r"& (0\.\d+)", latex) == [f"{0.1 + n / 100:.3f}" for n in range(12)]
+
+
 def test_a_study_that_found_nothing_still_has_a_report(config, members):
     evaluate(replace(config, methods={}, weights=members[0], corruptions=(), confidence=0.999999))
     assert "single (0.000)" in write_report(ReportConfig(config.out)).read_text()
@@ -102,7 +111,7 @@ def test_the_answer_names_the_best_method_and_the_best_measure(three_methods):
 
 def test_tables_mark_the_best_and_what_differs_from_it(three_methods):
     headline, boxes = (item.content for item in tables.scores(three_methods))
-    rows = [line.split(" & ")[:3] for line in tables.as_latex(headline).splitlines()[4:7]]
+    rows = [line.split(" & ")[:3] for line in tables.as_latex(headline).splitlines()[5:8]]
     spread = r"\,{\scriptsize$\pm$0.095}"  # 95% of a uniform distribution of half-width 0.1
     assert rows == [
         ["close", f"0.490{spread}", f"0.490{spread}"],

@@ -2,18 +2,20 @@
 
 import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import pandas as pd
 
 from yolov8_uq.outputs.report.sources import ReportData, ReportItem
-from yolov8_uq.outputs.report.style import label, with_interval
+from yolov8_uq.outputs.report.style import PAGE_INCHES, label, with_interval
 from yolov8_uq.study.results import BOX_SCORES, GOALS, HEADLINE, HIGH, LOW, number
 from yolov8_uq.text import latex_text
 
 _ARROWS = {HIGH: " ↑", LOW: " ↓"}
+_HEADING_LETTERS, _PAGE_ROWS = 11, 55
 _MARKS = "Bold is best, * differs significantly from the best, and ± is half the 95% interval."
 
 
@@ -157,9 +159,33 @@ def as_cells(table: pd.DataFrame) -> list[list[Cell]]:
 
 
 def as_latex(table: pd.DataFrame) -> str:
-    """A tabular that needs the booktabs package."""
-    header, *rows = as_cells(table)
-    stacks = (r"\\".join(map(latex_text, textwrap.wrap(cell.text, 11))) for cell in header)
+    """For booktabs, in the figures' type size. What does not fit a page goes on in another part."""
+    columns = list(zip(*as_cells(table), strict=True))
+    names = list(takewhile(lambda cells: all(isinstance(c.value, str) for c in cells), columns))
+    parts = [names + columns[len(names) : len(names) + 1]]
+    for column in columns[len(names) + 1 :]:
+        if sum(map(_width_pt, [*parts[-1], column])) > 72 * PAGE_INCHES:
+            parts.append([*names])
+        parts[-1].append(column)
+    tabulars = [
+        _tabular(header, rows[start : start + _PAGE_ROWS])
+        for header, *rows in (zip(*part, strict=True) for part in parts)
+        for start in range(0, len(rows) or 1, _PAGE_ROWS)
+    ]
+    return "{\\footnotesize\n" + "\n\\medskip\n".join(tabulars) + "\\par}\n"
+
+
+def _width_pt(column: Sequence[Cell]) -> float:
+    """An estimate for type of 8 pt, with the space after the column."""
+    heading, *cells = column
+    widths = [4.2 * len(line) for line in textwrap.wrap(heading.text, _HEADING_LETTERS)]
+    widths += [4.1 * (len(c.text + c.spread) + c.significant) for c in cells]
+    return 8.5 + max(widths, default=0)
+
+
+def _tabular(header: Sequence[Cell], rows: Sequence[Sequence[Cell]]) -> str:
+    wrapped = (textwrap.wrap(cell.text, _HEADING_LETTERS) for cell in header)
+    stacks = (r"\\".join(map(latex_text, lines)) for lines in wrapped)
     head = " & ".join(rf"\shortstack[l]{{{stack}}}" for stack in stacks)
     columns = "@{\\quad}".join("l" * len(header))  # closer than usual, to fit a page
     lines = [rf"\begin{{tabular}}{{@{{}}{columns}@{{}}}}", r"\toprule", rf"{head} \\", r"\midrule"]
