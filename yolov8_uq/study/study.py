@@ -144,7 +144,7 @@ class Study:
         same_split = (index["split"], subset) == (self.split, self.image_subset)
         some = f"{len(subset)} images of " if subset else ""
         require(
-            (same and same_labels) or (same_place and same_split),
+            same_split and (same_place or (same and same_labels)),
             f"{self.folder}: holds the scores on {some}split {index['split']!r} of {scored}; "
             "choose another out",
         )
