@@ -104,7 +104,7 @@ def features(study: Study) -> dict[str, Callable[[], object]]:
     (method,), dataset = study.methods, study.dataset
 
     def score(resamples: int) -> None:
-        regions = true_regions(dataset, [None] * len(dataset.truth))
+        regions = true_regions(dataset)
         bootstrap = Bootstrap(len(dataset), resamples)
         scores = {method.name: score_method(method, regions, bootstrap)[0]}
         write_table(results_table(scores), study.folder / "results.csv")

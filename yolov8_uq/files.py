@@ -23,10 +23,7 @@ def atomic_path(path: Path, suffix: str = "") -> Iterator[Path]:
         yield partial
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
-        for folder in path.parents if guards else ():
-            if guard := guards.get(folder.resolve()):
-                guard(path.relative_to(folder).as_posix(), partial)
-                break
+        _guard(path, partial)
         partial.replace(path)
     except OSError as error:
         if error.errno and not error.filename:  # A full disk names no file by itself.
@@ -34,6 +31,13 @@ def atomic_path(path: Path, suffix: str = "") -> Iterator[Path]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _guard(path: Path, contents: Path) -> None:
+    for folder in path.parents if guards else ():
+        if guard := guards.get(folder.resolve()):
+            return guard(path.relative_to(folder).as_posix(), contents)
+    return None
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from tests.builders import make_boxes, make_detections
 from yolov8_uq import TTA, Predictor, load_model
-from yolov8_uq.outputs import fonts
+from yolov8_uq.outputs import fonts, pictures
 from yolov8_uq.outputs.pictures import ALEATORIC, EPISTEMIC, draw
 from yolov8_uq.structures import CalibratedDetections
 
@@ -57,6 +57,14 @@ def test_a_crowded_photo_stays_visible(assets, coco_weights):
     (found,) = predictor(assets / "data/coco-mini/images/val2017/000000336232.jpg")
     assert len(found) > 20
     assert (drawn(found, predictor.classes)[:427] != GREY[:427]).any(2).mean() < 0.3
+
+
+def test_a_long_footer_wraps_below_the_photo(monkeypatch):
+    plain = drawn(one_box())
+    monkeypatch.setattr(pictures, "_image_note", lambda _: "2.5 expected misses. " * 9)
+    with_footer = drawn(one_box())
+    assert with_footer.shape[0] >= plain.shape[0] + 2 * 11
+    assert np.array_equal(with_footer[:640], plain[:640])
 
 
 def test_an_alarm_is_written_below_the_photo():

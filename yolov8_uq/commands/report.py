@@ -5,14 +5,11 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from matplotlib import rc_context
-
 from yolov8_uq.commands.arguments import parse
 from yolov8_uq.errors import require
 from yolov8_uq.folders import claim
 from yolov8_uq.outputs.report.page import write_page
 from yolov8_uq.outputs.report.sources import ReportData
-from yolov8_uq.outputs.report.style import RC
 from yolov8_uq.settings import several
 from yolov8_uq.study.study import Study
 
@@ -46,6 +43,5 @@ def write_report(config: ReportConfig) -> Path:
         report = ReportData(Study.open(folder, config.data), several(config.sweep))
         unknown = sorted(set(report.swept_names) - set(report.styles))
         require(not unknown, f"{folder}: has no method {unknown}, only {list(report.styles)}")
-        with rc_context(RC):
-            write_page(report, claimed)
+        write_page(report, claimed)
     return out / "index.html"

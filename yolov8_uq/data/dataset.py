@@ -158,6 +158,10 @@ class Dataset:
     def objects(self, index: int) -> Truth:
         return self.truth[self.starts[index] : self.starts[index + 1]]
 
+    def written_rows(self) -> np.ndarray:
+        """For each row of `truth`, its position among the boxes as written, duplicates included."""
+        return np.unique(self.row_of_written, return_index=True)[1]
+
     def trainable_boxes(self) -> int:
         """How many boxes are single objects with some area inside their image."""
         visible = clip(self.truth.boxes, self.sizes[self.truth.image])

@@ -38,8 +38,8 @@ class Cohort:
 
     def _by_object(self, judgement: Judgement) -> dict[str, Tensor]:
         correct, missing = judgement.matches.correct, torch.full((len(self.image),), torch.nan)
-        objects, found = (judgement.matches.target[correct],), judgement.found[correct]
-        return {name: missing.index_put(objects, found.optional[name]) for name in MEASURES}
+        objects, found = (judgement.matches.target[correct],), judgement.found
+        return {m: missing.index_put(objects, found.optional[m][correct]) for m in MEASURES}
 
 
 def shift_detection(clean: Judgement, corrupted: Judgement, bootstrap: Bootstrap) -> Scores:

@@ -50,4 +50,5 @@ def _default_font() -> str:
     """Matplotlib's font, found without the cost of importing Matplotlib."""
     package = find_spec("matplotlib")
     assert package is not None
-    return str(Path(str(package.origin)).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf")
+    assert package.origin is not None
+    return str(Path(package.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf")

@@ -94,12 +94,14 @@ def _sources(
         else:
             kind, checkpoints = "detections", []
         sources[name or _DEFAULT_NAMES.get(kind, kind.lower())] = source, checkpoints
+    require(sources.keys().isdisjoint(predictors), "two methods have the same name")
+    sources |= {name: (predictor, []) for name, predictor in predictors.items()}
+    has_network = any(isinstance(source, Predictor) for source, _ in sources.values())
     require(
-        config.conditions() == [CLEAN] or predictors or any(c for _, c in sources.values()),
+        has_network or config.conditions() == [CLEAN],
         "detections are of the images as they are; to corrupt them, use an ExternalDetector",
     )
-    require(sources.keys().isdisjoint(predictors), "two methods have the same name")
-    return sources | {name: (predictor, []) for name, predictor in predictors.items()}
+    return sources
 
 
 def _sample(

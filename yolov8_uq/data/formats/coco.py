@@ -8,8 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from yolov8_uq.data.dataset import Dataset, Object, Record
 from yolov8_uq.data.formats.finder import Finder
 from yolov8_uq.data.formats.layout import ONLY_SPLIT, nearby, other_format
@@ -83,7 +81,7 @@ def read_segmentations(dataset: Dataset) -> list[Any]:
             mask = [polygon for polygon in mask if isinstance(polygon, list) and len(polygon) >= 6]
         masks[_key(annotation["image_id"])].append(mask or None)
     written = [mask for image in masks.values() for mask in image]
-    return [written[row] for row in np.unique(dataset.row_of_written, return_index=True)[1]]
+    return [written[row] for row in dataset.written_rows().tolist()]
 
 
 def _annotation_files(root: Path) -> dict[str, Path]:

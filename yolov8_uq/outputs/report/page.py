@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
@@ -13,6 +14,7 @@ from yolov8_uq.files import atomic_write, write_text
 from yolov8_uq.folders import OutputFolder
 from yolov8_uq.outputs.report import clean, corrupted, methods, tables
 from yolov8_uq.outputs.report.sources import ReportData, ReportItem
+from yolov8_uq.outputs.report.style import RC
 from yolov8_uq.study.results import write_table
 
 SECTIONS: dict[str, list[Callable[[ReportData], Iterator[ReportItem]]]] = {
@@ -27,6 +29,7 @@ SECTIONS: dict[str, list[Callable[[ReportData], Iterator[ReportItem]]]] = {
 }
 
 
+@rc_context(RC)
 def write_page(report: ReportData, folder: OutputFolder) -> None:
     items = [
         (title, item)

@@ -63,8 +63,9 @@ class MCDropout(Sampler):
         dropout = DropoutSettings(site, p, kind).over(own)
         require(dropout, "there is no dropout to sample; ask for some, as in site='head', p=0.3")
         assert dropout
-        same_sites = own and set(own.site) == set(dropout.site)
-        trained = own and same_sites and (own.p, own.kind) == (dropout.p, dropout.kind)
+        trained = (
+            own and set(own.site) == set(dropout.site) and own == replace(dropout, site=own.site)
+        )
         full = mode == "full" or (mode == "auto" and trained)
         identity = f"{model.fingerprint()} x {samples} with {dropout}"
         identity += "" if full else " in dropout_mode spread"
